@@ -1,0 +1,194 @@
+//! A real database behind the real `dbweir` binary, and clients to load it.
+//!
+//! A [`Lab`] has two hosts, each a network namespace, joined by a veth pair. The database and the
+//! daemon share the server's host and one CPU; the clients have the other host and another CPU.
+//! Nothing of a lab outlives the process that made it.
+
+pub mod client;
+pub mod gate;
+pub mod metrics;
+pub mod network;
+pub mod pgbench;
+pub mod place;
+pub mod postgres;
+pub mod process;
+mod scope;
+pub mod stats;
+pub mod wait;
+pub mod wire;
+
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use nix::unistd::geteuid;
+
+use client::{Clients, Session};
+use gate::{Gate, GateOptions};
+use network::{Family, Network};
+use place::{Cpus, Place};
+use postgres::{Listen, Postgres};
+use process::Process;
+use scope::Scope;
+use wire::postgres::Target;
+
+/// Labs use the same two CPUs, so they take turns.
+static TURN: Mutex<()> = Mutex::new(());
+
+/// How many rows of [`count_rows`] this machine gets through in a second.
+static ROWS_PER_SECOND: OnceLock<f64> = OnceLock::new();
+
+pub struct Lab {
+    pub clients: Clients,
+    pub database: Postgres,
+    pub network: Network,
+    /// Where the daemon runs: beside the database, but in another cgroup.
+    pub server: Place,
+    /// Where client programs run.
+    pub client: Place,
+    /// What [`Lab::connect`], [`Lab::tool`] and [`Lab::target`] aim at.
+    pub address: SocketAddr,
+    rows_per_second: f64,
+    // Fields drop in order: the scope is cleared last, and only then is the turn passed on.
+    scope: Scope,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Lab {
+    /// Starts a database that listens on IPv4 and IPv6, with no gate.
+    pub fn start() -> Result<Self> {
+        Self::listening(Listen::Both)
+    }
+
+    pub fn listening(listen: Listen) -> Result<Self> {
+        ensure!(
+            geteuid().is_root(),
+            "a lab makes cgroups and network namespaces, which takes root: use `cargo xtask`"
+        );
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let cpus = Cpus::pick()?;
+        let scope = Scope::new()?;
+        let network = Network::new()?;
+        let server = Place::new(&network.server, scope.cgroup("daemon")?, cpus.server);
+        let client = Place::new(&network.client, scope.cgroup("clients")?, cpus.client);
+        let home = server.in_cgroup(scope.cgroup("database")?);
+        let family = match listen {
+            Listen::V6 => Family::V6,
+            _ => Family::V4,
+        };
+        let mut lab = Self {
+            clients: Clients::at(&client)?,
+            database: Postgres::start(home, scope.dir(), listen)?,
+            address: (network.server.address(family), postgres::PORT).into(),
+            network,
+            server,
+            client,
+            rows_per_second: 0.0,
+            scope,
+            _turn: turn,
+        };
+        lab.rows_per_second = lab.calibrate()?;
+        Ok(lab)
+    }
+
+    /// Starts the daemon with default settings, and waits until its gate is attached.
+    pub fn gate(&self) -> Result<Gate> {
+        self.gate_with(&GateOptions::default())
+    }
+
+    pub fn gate_with(&self, options: &GateOptions) -> Result<Gate> {
+        Gate::start(self, options)
+    }
+
+    /// Makes clients reach the database over `family` from now on.
+    pub fn use_family(&mut self, family: Family) {
+        self.address.set_ip(self.network.server.address(family));
+    }
+
+    /// The address that clients connect from.
+    pub fn client_address(&self) -> IpAddr {
+        self.network.client.address(Family::of(self.address.ip()))
+    }
+
+    pub fn target(&self) -> Target {
+        Target {
+            address: self.address,
+            user: postgres::SUPERUSER.into(),
+            database: postgres::DATABASE.into(),
+        }
+    }
+
+    pub fn connect(&self) -> Result<Session> {
+        Session::open(&self.clients, self.target())
+    }
+
+    /// One of PostgreSQL's client programs, set to reach the database from the clients' host.
+    pub fn tool(&self, name: &str) -> Command {
+        let mut command = self.client.command(self.database.program(name));
+        command
+            .current_dir(self.dir())
+            .env("PGHOST", self.address.ip().to_string())
+            .env("PGPORT", self.address.port().to_string())
+            .env("PGUSER", postgres::SUPERUSER)
+            .env("PGDATABASE", postgres::DATABASE);
+        command
+    }
+
+    /// Starts a `pg_receivewal`, and waits until it streams.
+    pub fn receive_wal(&self) -> Result<Process> {
+        let archive = tempfile::tempdir_in(self.dir())?.keep();
+        let mut command = self.tool("pg_receivewal");
+        command.args(["--verbose", "--no-loop", "--no-sync", "--directory"]).arg(archive);
+        let mut receiver = Process::start(&mut command, self.dir())?;
+        receiver.wait_for_log("starting log streaming")?;
+        Ok(receiver)
+    }
+
+    /// A query that keeps the database's CPU busy for about `cost`.
+    pub fn cpu_query(&self, cost: Duration) -> String {
+        count_rows((cost.as_secs_f64() * self.rows_per_second) as u64)
+    }
+
+    /// Restarts the database as a service manager does: its old cgroup is removed.
+    pub fn restart_in_new_cgroup(&mut self) -> Result<()> {
+        self.database.restart_in(self.scope.cgroup("database")?)
+    }
+
+    /// A directory that goes away with the lab.
+    pub fn dir(&self) -> &Path {
+        self.scope.dir()
+    }
+
+    pub fn write_file(&self, name: &str, contents: &str) -> Result<PathBuf> {
+        let path = self.dir().join(name);
+        fs::write(&path, contents)?;
+        Ok(path)
+    }
+
+    fn calibrate(&self) -> Result<f64> {
+        const ROWS: u64 = 300_000;
+        if let Some(&known) = ROWS_PER_SECOND.get() {
+            return Ok(known);
+        }
+        let mut session = self.connect()?;
+        // Noise only ever adds time, so the fastest run is nearest to the CPU time.
+        let mut fastest = Duration::MAX;
+        for _ in 0..12 {
+            let start = Instant::now();
+            session.query(&count_rows(ROWS))?;
+            fastest = fastest.min(start.elapsed());
+        }
+        Ok(*ROWS_PER_SECOND.get_or_init(|| ROWS as f64 / fastest.as_secs_f64()))
+    }
+}
+
+/// In a select list the series is streamed, so this uses CPU and neither memory nor disk.
+fn count_rows(rows: u64) -> String {
+    format!("SELECT count(*) FROM (SELECT generate_series(1, {rows})) AS series")
+}

@@ -1,1 +1,61 @@
-fn main() {}
+//! Sets up, tests, demonstrates and measures dbweir. It builds without the eBPF toolchain.
+
+mod bench;
+mod demo;
+mod load;
+mod setup;
+mod shell;
+mod storm;
+mod table;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+struct Cli {
+    /// Set by the run that has built the binary, for the run that it starts as root
+    #[arg(long, hide = true)]
+    built: bool,
+    #[command(subcommand)]
+    task: Task,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Install what is missing to build and test dbweir
+    Setup,
+    /// Storm a throw-away PostgreSQL without the gate and with it
+    Demo(demo::Options),
+    /// Run the unit tests, then the real binary against real databases
+    Test(test::Options),
+    /// Measure the gate against no gate, and against its targets
+    Bench(bench::Options),
+    /// Offer a PostgreSQL server one connection per query, in open loop
+    Load(load::Options),
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<()> {
+    match cli.task {
+        Task::Setup => setup::run(),
+        Task::Load(options) => load::run(options),
+        Task::Test(options) => test::run(&options),
+        Task::Bench(options) if options.list => bench::list(&options),
+        Task::Demo(_) | Task::Bench(_) if !cli.built => shell::rerun_as_root(&shell::build()?),
+        Task::Demo(options) => demo::run(&options),
+        Task::Bench(options) => bench::run(&options),
+    }
+}

@@ -1,0 +1,121 @@
+//! Pooled connections in closed loop: each starts its next turn when its last is answered.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use fastrand::Rng;
+use tokio::time::sleep;
+
+use super::Task;
+use crate::{
+    Lab,
+    stats::Latencies,
+    wire::postgres::{Connection, Request},
+};
+
+#[derive(Clone)]
+pub enum Step {
+    Query(String),
+    /// The client thinks. This is left out of the turn's latency.
+    Pause(Duration),
+    /// One line of a `COPY FROM STDIN` that a query has begun.
+    CopyLine(String),
+    CopyDone,
+}
+
+struct Turn {
+    started: Instant,
+    latency: Duration,
+}
+
+/// Dropping a pool abandons its connections in mid-turn.
+pub struct Pool {
+    members: Vec<Task<io::Result<Vec<Turn>>>>,
+    stop: Arc<AtomicBool>,
+}
+
+impl Pool {
+    /// Opens every connection, then has each take turns that `script` makes up.
+    pub fn start(
+        lab: &Lab,
+        connections: usize,
+        script: impl Fn(&mut Rng) -> Vec<Step> + Clone + Send + 'static,
+    ) -> Result<Self> {
+        let runtime = lab.clients.handle();
+        let stop = Arc::new(AtomicBool::new(false));
+        let opened = (0..connections).map(|_| lab.connect()).collect::<Result<Vec<_>>>()?;
+        let members = opened.into_iter().zip(0..).map(|(session, seed)| {
+            let (script, stop) = (script.clone(), stop.clone());
+            let mut connection = session.into_connection();
+            Task::spawn(runtime, async move {
+                let mut rng = Rng::with_seed(seed);
+                let mut turns = Vec::new();
+                while !stop.load(Ordering::Relaxed) {
+                    let steps = script(&mut rng);
+                    turns.push(take_turn(&mut connection, steps).await?);
+                }
+                connection.close().await?;
+                Ok(turns)
+            })
+        });
+        Ok(Self { members: members.collect(), stop })
+    }
+
+    /// A pool whose every turn is the same query.
+    pub fn looping(lab: &Lab, connections: usize, sql: String) -> Result<Self> {
+        Self::start(lab, connections, move |_| vec![Step::Query(sql.clone())])
+    }
+
+    /// Lets the turns under way finish, and returns the latency of all. Any error fails it.
+    pub fn stop(self) -> Result<Latencies> {
+        Ok(self.turns()?.into_iter().map(|turn| turn.latency).collect())
+    }
+
+    /// Like [`Pool::stop`], leaving out the turns that were over before `from`.
+    pub fn stop_since(self, from: Instant) -> Result<Latencies> {
+        let turns = self.turns()?.into_iter().filter(|turn| turn.started + turn.latency >= from);
+        Ok(turns.map(|turn| turn.latency).collect())
+    }
+
+    /// Leaves in mid-turn, like a drop, but fails if a connection has met an error.
+    pub fn abandon(self) -> Result<()> {
+        for member in self.members.into_iter().filter(|member| member.work.is_finished()) {
+            member.join()??;
+        }
+        Ok(())
+    }
+
+    fn turns(self) -> Result<Vec<Turn>> {
+        self.stop.store(true, Ordering::Relaxed);
+        let mut turns = Vec::new();
+        for member in self.members {
+            turns.extend(member.join()??);
+        }
+        Ok(turns)
+    }
+}
+
+async fn take_turn(connection: &mut Connection, steps: Vec<Step>) -> io::Result<Turn> {
+    let mut turn = Turn { started: Instant::now(), latency: Duration::ZERO };
+    for step in steps {
+        let start = Instant::now();
+        match step {
+            Step::Query(sql) => drop(connection.ask(Request::Simple(&sql)).await?),
+            Step::CopyLine(line) => connection.send(&Request::CopyData(&line).encode()?).await?,
+            Step::CopyDone => drop(connection.ask(Request::CopyDone).await?),
+            Step::Pause(span) => {
+                sleep(span).await;
+                continue;
+            }
+        }
+        turn.latency += start.elapsed();
+    }
+    Ok(turn)
+}

@@ -1,0 +1,153 @@
+//! The real daemon, driven only through its command line and its metrics.
+
+use std::{
+    env,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::{
+    Lab,
+    metrics::Metrics,
+    network::Host,
+    place::Place,
+    postgres::PORT,
+    process::{Process, Run},
+    wait,
+};
+
+/// Names the binary to run, in place of the workspace's release build.
+pub const BINARY_VARIABLE: &str = "DBWEIR_BIN";
+
+/// On the server's host.
+const METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 18289);
+
+pub fn binary() -> Result<PathBuf> {
+    let built = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/release/dbweir");
+    let path = env::var_os(BINARY_VARIABLE).map_or_else(built, PathBuf::from);
+    path.canonicalize()
+        .with_context(|| format!("{} is missing: run `cargo build --release`", path.display()))
+}
+
+#[derive(Clone, Default)]
+pub struct GateOptions {
+    /// `None` leaves the limit to the gate.
+    pub limit: Option<u32>,
+    /// More arguments for `dbweir run`.
+    pub arguments: Vec<String>,
+    /// Unless this is set, the daemon's log is printed when the gate is dropped.
+    pub quiet: bool,
+}
+
+/// One gate in `dbweir status --json`.
+#[derive(Debug, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub port: u16,
+    pub protocol: String,
+    pub attached: bool,
+    pub summary: String,
+    pub limit: u32,
+    pub holders: usize,
+    pub waiters: usize,
+    pub waiting_connections: usize,
+    pub waiting_requests: usize,
+    pub overloaded: bool,
+    pub parking_requests: bool,
+    pub breaker: Option<String>,
+    pub offered: usize,
+    pub shed: usize,
+    pub requests: usize,
+    pub parked_connections: usize,
+    pub parked_requests: usize,
+    pub fail_open: usize,
+    pub hold: Hold,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Hold {
+    pub p95_seconds: f64,
+    pub longest_seconds: f64,
+}
+
+pub struct Gate {
+    pub daemon: Process,
+    control_socket: PathBuf,
+    host: Host,
+    /// Where `dbweir status` runs: off the database's CPU, so that asking changes little.
+    observer: Place,
+    quiet: bool,
+}
+
+impl Gate {
+    pub(crate) fn start(lab: &Lab, options: &GateOptions) -> Result<Self> {
+        let control_socket = lab.dir().join("control.sock");
+        let mut command = lab.server.command(binary()?);
+        command.arg("run").args(&options.arguments);
+        command.arg("--control-socket").arg(&control_socket);
+        command.args(["--metrics-listen", &METRICS.to_string()]);
+        if let Some(limit) = options.limit {
+            let config = format!("[[gate]]\nname = \"main\"\nport = {PORT}\nlimit = {limit}\n");
+            command.arg("--config").arg(lab.write_file("dbweir.toml", &config)?);
+        } else {
+            command.args(["--port", &PORT.to_string()]);
+        }
+        let mut gate = Self {
+            daemon: Process::start(&mut command, lab.dir())?,
+            control_socket,
+            host: lab.network.server.clone(),
+            observer: lab.client.clone(),
+            quiet: options.quiet,
+        };
+        wait::until("the gate is attached", || {
+            gate.daemon.check_running()?;
+            Ok(gate.command("status")?.output()?.status.success())
+        })?;
+        Ok(gate)
+    }
+
+    /// A subcommand that talks to this daemon.
+    pub fn command(&self, subcommand: &str) -> Result<Command> {
+        let mut command = self.observer.command(binary()?);
+        command.args([subcommand, "--control-socket"]).arg(&self.control_socket);
+        Ok(command)
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        #[derive(Deserialize)]
+        struct Snapshot {
+            gates: Vec<Status>,
+        }
+        let json = self.command("status")?.arg("--json").run()?;
+        let mut snapshot: Snapshot = serde_json::from_str(&json).context(json)?;
+        ensure!(snapshot.gates.len() == 1, "expected one gate: {:?}", snapshot.gates);
+        Ok(snapshot.gates.remove(0))
+    }
+
+    /// Returns the first status of which `what` is true.
+    pub fn wait_until(&self, what: &str, holds: impl Fn(&Status) -> bool) -> Result<Status> {
+        wait::until_some(what, || Ok(Some(self.status()?).filter(&holds)))
+            .with_context(|| format!("the status is now {:?}", self.status()))
+    }
+
+    pub fn wait_until_idle(&self) -> Result<Status> {
+        self.wait_until("nobody holds or waits", |status| status.holders + status.waiters == 0)
+    }
+
+    pub fn metrics(&self) -> Result<Metrics> {
+        self.host.within(|| Metrics::scrape(METRICS))
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        // The test harness shows this only for a test that fails.
+        if !self.quiet {
+            eprint!("{}", self.daemon.log());
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Two hosts on one wire. Their namespaces have no names, so they end with their last user.
+
+use std::{
+    fs::{self, File},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    os::fd::AsRawFd,
+    panic,
+    process::{self, Command},
+    sync::Arc,
+    thread,
+};
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+
+use crate::process::Run;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+}
+
+pub struct Network {
+    pub server: Host,
+    pub client: Host,
+}
+
+impl Network {
+    pub(crate) fn new() -> Result<Self> {
+        let (server, client) = (Host::new(1)?, Host::new(2)?);
+        let peer = format!("/proc/{}/fd/{}", process::id(), client.namespace.as_raw_fd());
+        server.run(&format!("ip link add eth0 type veth peer name eth0 netns {peer}"))?;
+        for host in [&server, &client] {
+            host.run(&format!("ip address add {}/24 dev eth0", host.address(Family::V4)))?;
+            host.run(&format!("ip address add {}/64 dev eth0 nodad", host.address(Family::V6)))?;
+            host.run("ip link set lo up")?;
+            host.run("ip link set eth0 up")?;
+        }
+        // A storm from one address goes through its ports faster than TIME_WAIT gives them back.
+        client.within(|| {
+            fs::write("/proc/sys/net/ipv4/ip_local_port_range", "10000 65000")?;
+            Ok(fs::write("/proc/sys/net/ipv4/tcp_tw_reuse", "1")?)
+        })?;
+        Ok(Self { server, client })
+    }
+
+    /// From now on segments fit the wire and carry whole checksums.
+    pub fn turn_offloads_off(&self) -> Result<()> {
+        for host in [&self.server, &self.client] {
+            host.run("ethtool --offload eth0 tx off rx off sg off tso off gso off gro off")?;
+        }
+        Ok(())
+    }
+}
+
+/// A network namespace with one address of each family.
+#[derive(Clone)]
+pub struct Host {
+    namespace: Arc<File>,
+    number: u8,
+}
+
+impl Host {
+    fn new(number: u8) -> Result<Self> {
+        let namespace = on_own_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+            Ok(File::open("/proc/thread-self/ns/net")?)
+        })?;
+        Ok(Self { namespace: Arc::new(namespace), number })
+    }
+
+    /// These come from the ranges set aside for documentation.
+    pub fn address(&self, family: Family) -> IpAddr {
+        match family {
+            Family::V4 => Ipv4Addr::new(192, 0, 2, self.number).into(),
+            Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, self.number.into()).into(),
+        }
+    }
+
+    /// Moves the calling thread to this host.
+    pub(crate) fn enter(&self) -> nix::Result<()> {
+        setns(&*self.namespace, CloneFlags::CLONE_NEWNET)
+    }
+
+    /// Does `work` on this host; the sockets and processes that it makes stay there.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        on_own_thread(|| {
+            self.enter()?;
+            work()
+        })
+    }
+
+    /// Runs a command, whose words are split at spaces, on this host.
+    pub fn run(&self, line: &str) -> Result<String> {
+        let mut words = line.split_whitespace();
+        let program = words.next().context("the command is empty")?;
+        self.within(|| Command::new(program).args(words).run())
+    }
+
+    /// Adds one rule to this host's firewall, in a chain of its own on `hook`.
+    pub fn add_rule(&self, hook: Hook, rule: &str) -> Result<()> {
+        let chain = match hook {
+            Hook::Input => "input { type filter hook input priority 0",
+            Hook::Nat => "translate { type nat hook prerouting priority -100",
+        };
+        self.run(&format!("nft table inet lab {{ chain {chain}; {rule}; }}; }}"))?;
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Hook {
+    Input,
+    Nat,
+}
+
+/// Namespaces belong to threads, so a passing one leaves the caller's as it was.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|cause| panic::resume_unwind(cause))
+}

@@ -1,0 +1,120 @@
+//! pgbench, as a yardstick that owes nothing to the lab's own clients.
+
+use std::{fs, time::Duration};
+
+use anyhow::{Context, Result, bail};
+
+use crate::{Lab, process::Run, stats::Latencies};
+
+pub const ACCOUNTS_PER_SCALE: u32 = 100_000;
+
+/// What each connection repeats.
+pub enum Script {
+    Builtin(&'static str),
+    /// pgbench's script language, in which the variable `turn` starts at 0.
+    Custom(String),
+}
+
+pub struct Outcome {
+    pub per_second: f64,
+    pub latencies: Latencies,
+}
+
+/// Makes and fills pgbench's tables.
+pub fn initialize(lab: &Lab, scale: u32) -> Result<()> {
+    lab.tool("pgbench").args(["--initialize", "--quiet", &format!("--scale={scale}")]).run()?;
+    Ok(())
+}
+
+/// What `pgbench -C -c2` reaches, in queries of `cost` per second, over about `span`.
+pub fn capacity(lab: &Lab, cost: Duration, span: Duration) -> Result<f64> {
+    const LOGIN: Duration = Duration::from_millis(3);
+    // A count and not a time, which would cut the last of a few slow queries in half.
+    let each = span.div_duration_f64(2 * (cost + LOGIN)).ceil();
+    let report = lab
+        .tool("pgbench")
+        .args(["--connect", "--client=2", &format!("--transactions={each}")])
+        .args(Script::Custom(lab.cpu_query(cost)).arguments(lab)?)
+        .run()?;
+    let rate = report.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next());
+    Ok(rate.context("pgbench printed no rate")?.parse()?)
+}
+
+/// Loops `script` on pooled connections, and measures the `span` that follows `warm_up`.
+pub fn run(
+    lab: &Lab,
+    script: &Script,
+    connections: usize,
+    warm_up: Duration,
+    span: Duration,
+) -> Result<Outcome> {
+    let logs = tempfile::tempdir_in(lab.dir())?;
+    lab.tool("pgbench")
+        .current_dir(&logs)
+        .args(["--log", &format!("--client={connections}")])
+        .arg(format!("--time={}", (warm_up + span).as_secs()))
+        .args(script.arguments(lab)?)
+        .run()?;
+    let log = fs::read_dir(&logs)?.next().context("pgbench wrote no log")??;
+    read_log(&fs::read_to_string(log.path())?, warm_up)
+}
+
+impl Script {
+    pub fn arguments(&self, lab: &Lab) -> Result<Vec<String>> {
+        Ok(match self {
+            Self::Builtin(name) => vec![format!("--builtin={name}")],
+            Self::Custom(text) => vec![
+                "--no-vacuum".into(),
+                "--define=turn=0".into(),
+                format!("--file={}", lab.write_file("pgbench.sql", text)?.display()),
+            ],
+        })
+    }
+}
+
+struct Transaction {
+    latency: Duration,
+    /// Since the epoch.
+    ended: Duration,
+}
+
+impl Transaction {
+    fn parse(line: &str) -> Result<Self> {
+        let fields = line.split(' ').map(str::parse).collect::<Result<Vec<u64>, _>>();
+        let Ok(&[_client, _number, latency, _script, seconds, micros]) = fields.as_deref() else {
+            bail!("pgbench logged a transaction that did not succeed: {line}");
+        };
+        Ok(Self {
+            latency: Duration::from_micros(latency),
+            ended: Duration::from_secs(seconds) + Duration::from_micros(micros),
+        })
+    }
+}
+
+fn read_log(log: &str, warm_up: Duration) -> Result<Outcome> {
+    let all = log.lines().map(Transaction::parse).collect::<Result<Vec<_>>>()?;
+    let (first, last) = all.first().zip(all.last()).context("pgbench finished no transaction")?;
+    let from = first.ended - first.latency + warm_up;
+    let measured = all.iter().filter(|transaction| transaction.ended > from);
+    let latencies: Latencies = measured.map(|transaction| transaction.latency).collect();
+    let span = last.ended.checked_sub(from).context("pgbench ended during its warm-up")?;
+    Ok(Outcome { per_second: latencies.count() as f64 / span.as_secs_f64(), latencies })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_warm_up_is_left_out() {
+        let log = "0 1 900000 0 100 900000\n0 2 200000 0 101 100000\n0 3 400000 0 101 500000\n";
+        let outcome = read_log(log, Duration::from_secs(1)).unwrap();
+        assert_eq!(outcome.per_second, 4.0);
+        assert_eq!(outcome.latencies.percentile(100), Some(Duration::from_millis(400)));
+    }
+
+    #[test]
+    fn a_failed_transaction_is_an_error() {
+        assert!(read_log("0 1 failed 0 100 900000\n", Duration::ZERO).is_err());
+    }
+}

@@ -1,0 +1,3 @@
+//! A client's side of each protocol, one file apiece.
+
+pub mod postgres;

@@ -1,0 +1,148 @@
+//! Timed cases, each measured with the gate and without it in the same run.
+
+mod beside;
+mod pools;
+mod row;
+mod storms;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, value_parser};
+use lab::{Lab, gate::GateOptions};
+
+use row::Row;
+
+/// The scale of pgbench's tables.
+const SCALE: u32 = 4;
+
+/// Left out of a measurement: caches fill, and the gate notices the congestion.
+const WARM_UP: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub struct Options {
+    /// Run only the cases whose names contain one of these
+    filters: Vec<String>,
+    /// Name the cases, and run none
+    #[arg(long)]
+    pub list: bool,
+    /// Pairs of runs, with the gate and without [default: 1 for storms, else 3]
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// The length of each run [default: 15 for storms, else 3 to 8]
+    #[arg(long, value_parser = value_parser!(u64).range(1..))]
+    seconds: Option<u64>,
+    /// Give the gate a fixed limit
+    #[arg(long)]
+    limit: Option<u32>,
+    /// Print the daemon's log and status after each run, and a storm second by second
+    #[arg(long)]
+    log: bool,
+}
+
+struct Case {
+    name: String,
+    measure: Box<Measure>,
+}
+
+type Measure = dyn Fn(&mut Bench) -> Result<Vec<Row>>;
+
+impl Case {
+    fn new(
+        name: impl Into<String>,
+        measure: impl Fn(&mut Bench) -> Result<Vec<Row>> + 'static,
+    ) -> Self {
+        Self { name: name.into(), measure: Box::new(measure) }
+    }
+}
+
+/// A case's lab, and the settings from the command line.
+struct Bench<'a> {
+    lab: Lab,
+    options: &'a Options,
+}
+
+/// One round's results.
+struct Pair<T> {
+    without: T,
+    with: T,
+}
+
+impl Bench<'_> {
+    fn rounds(&self, default: u32) -> u32 {
+        self.options.rounds.unwrap_or(default)
+    }
+
+    fn span(&self, default_seconds: u64) -> Duration {
+        Duration::from_secs(self.options.seconds.unwrap_or(default_seconds))
+    }
+
+    fn without_gate<T>(&mut self, run: impl FnOnce(&Lab) -> Result<T>) -> Result<T> {
+        // No backlog or abandoned query of one run may reach into the next.
+        self.lab.database.restart()?;
+        run(&self.lab)
+    }
+
+    fn with_gate<T>(&mut self, run: impl FnOnce(&Lab) -> Result<T>) -> Result<T> {
+        let &Options { limit, log, .. } = self.options;
+        self.without_gate(|lab| {
+            let gate =
+                lab.gate_with(&GateOptions { limit, quiet: !log, ..GateOptions::default() })?;
+            let result = run(lab)?;
+            // Asking also proves that the daemon lived through the run.
+            let status = gate.status()?;
+            if log {
+                eprintln!("{status:?}");
+            }
+            Ok(result)
+        })
+    }
+
+    /// Each side goes first in turn, so that a drifting machine favours neither.
+    fn compare<T>(&mut self, run: impl Fn(&Lab) -> Result<T>) -> Result<Vec<Pair<T>>> {
+        let rounds = self.rounds(3);
+        let round = |number| {
+            Ok(if number % 2 == 0 {
+                Pair { without: self.without_gate(&run)?, with: self.with_gate(&run)? }
+            } else {
+                Pair { with: self.with_gate(&run)?, without: self.without_gate(&run)? }
+            })
+        };
+        (0..rounds).map(round).collect()
+    }
+}
+
+fn cases(options: &Options) -> Result<Vec<Case>> {
+    let wanted = |case: &Case| {
+        options.filters.is_empty() || options.filters.iter().any(|part| case.name.contains(part))
+    };
+    let all = [storms::cases(), pools::cases(), beside::cases()].into_iter().flatten();
+    let cases: Vec<_> = all.filter(wanted).collect();
+    ensure!(!cases.is_empty(), "no case has such a name: see `cargo xtask bench --list`");
+    Ok(cases)
+}
+
+pub fn list(options: &Options) -> Result<()> {
+    for case in cases(options)? {
+        println!("{}", case.name);
+    }
+    Ok(())
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let cases = cases(options)?;
+    let (mut results, mut broken) = (Vec::new(), Vec::new());
+    for (case, number) in cases.iter().zip(1..) {
+        eprintln!("[{number}/{}] {}", cases.len(), case.name);
+        match (case.measure)(&mut Bench { lab: Lab::start()?, options }) {
+            Ok(rows) => results.push((&*case.name, rows)),
+            Err(error) => {
+                eprintln!("{error:#}");
+                broken.push(&*case.name);
+            }
+        }
+    }
+    row::print(&results);
+    ensure!(broken.is_empty(), "these cases did not run to their end: {}", broken.join(", "));
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Connection storms: the database must go on answering, and the rest must hear so at once.
+
+use std::{thread, time::Duration};
+
+use anyhow::Result;
+use lab::client::{Report, Summary};
+
+use super::{
+    Bench, Case,
+    row::{Row, Target, percentile},
+};
+use crate::{
+    storm::{self, Storm},
+    table,
+};
+
+/// The one cost for which refusals have a target.
+const USUAL_COST: Duration = Duration::from_millis(20);
+
+/// How long half of the capacity is offered after a storm, to see when refusals stop.
+const CALM: Duration = Duration::from_secs(3);
+
+/// With no gate the collapse is complete soon after the onset, so this much of it is enough.
+const GLIMPSE: Duration = Duration::from_secs(2);
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for cost in [Duration::from_millis(5), USUAL_COST, Duration::from_millis(200)] {
+        for overload in [3.0, 10.0] {
+            let name = format!("storm-{cost:?}-{overload}x");
+            cases.push(Case::new(name, move |bench| measure(bench, Storm { cost, overload })));
+        }
+    }
+    cases
+}
+
+struct Round {
+    capacity: f64,
+    goodput_without: f64,
+    goodput: f64,
+    clients: Summary,
+    refusing_after: Duration,
+}
+
+fn measure(bench: &mut Bench, storm: Storm) -> Result<Vec<Row>> {
+    let rounds = (0..bench.rounds(1)).map(|_| round(bench, storm)).collect::<Result<Vec<_>>>()?;
+    let each = |value: fn(&Round) -> f64| rounds.iter().map(value);
+    let against_capacity = |value| each(|it| it.capacity).zip(each(value));
+    let refusal_target =
+        if storm.cost == USUAL_COST { Target::AtMost(100.0) } else { Target::None };
+    Ok(vec![
+        Row::ratio("goodput, /s", against_capacity(|it| it.goodput), Target::AtLeast(0.9)),
+        Row::ratio(
+            "goodput with no gate, /s",
+            against_capacity(|it| it.goodput_without),
+            Target::AtMost(0.1),
+        ),
+        Row::absolute(
+            "late, timed out or failed, %",
+            each(|it| let_down(&it.clients)),
+            Target::AtMost(1.0),
+        ),
+        Row::absolute(
+            "answer p99, ms",
+            each(|it| percentile(&it.clients.answer_latency, 99)),
+            Target::None,
+        ),
+        Row::absolute(
+            "refusal p99, ms",
+            each(|it| percentile(&it.clients.refusal_latency, 99)),
+            refusal_target,
+        ),
+        Row::absolute(
+            "refusals stop after, s",
+            each(|it| it.refusing_after.as_secs_f64()),
+            Target::AtMost(1.0),
+        ),
+    ])
+}
+
+fn round(bench: &mut Bench, storm: Storm) -> Result<Round> {
+    let span = bench.span(storm::SECONDS);
+    let window = storm.window(span)?;
+    let capacity = bench.without_gate(|lab| storm.capacity(lab))?;
+
+    let (during, after) = bench.with_gate(|lab| {
+        let during = storm.start(lab, capacity, span);
+        thread::sleep(during.remaining());
+        let after = Storm { overload: 0.5, ..storm }.start(lab, capacity, CALM);
+        Ok((during.finish()?, after.finish()?))
+    })?;
+    if bench.options.log {
+        table::print_series(&during, span);
+    }
+    let clients = during.summary(window.clone());
+    table::print_messages("with the gate", &clients.errors);
+
+    let glimpse = window.start..window.start + GLIMPSE;
+    let goodput_without = bench.without_gate(|lab| {
+        let load = storm.start(lab, capacity, glimpse.end);
+        thread::sleep(load.remaining());
+        Ok(load.so_far().goodput(glimpse))
+    })?;
+
+    Ok(Round {
+        capacity,
+        goodput_without,
+        goodput: during.goodput(window),
+        clients,
+        refusing_after: refusing_after(span, &during, &after),
+    })
+}
+
+/// The percentage of clients that got neither an answer in time nor a refusal.
+fn let_down(clients: &Summary) -> f64 {
+    100.0 * (clients.late + clients.timed_out + clients.failed()) as f64 / clients.offered as f64
+}
+
+fn refusing_after(span: Duration, during: &Report, after: &Report) -> Duration {
+    let stragglers = during.last_refusal().map(|heard| heard.saturating_sub(span));
+    stragglers.max(after.last_refusal()).unwrap_or_default()
+}
