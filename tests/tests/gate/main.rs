@@ -1,0 +1,15 @@
+//! The real binary in front of a real PostgreSQL. Speed is left to `cargo xtask bench`.
+
+mod breaker;
+mod cleanup;
+mod commands;
+mod crashes;
+mod line;
+mod nat;
+mod no_harm;
+mod protocol;
+mod replay;
+mod restarts;
+mod storms;
+mod support;
+mod tools;

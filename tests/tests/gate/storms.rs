@@ -1,0 +1,144 @@
+//! Too many new connections: some are shed, and all are told the truth.
+
+use std::{thread, time::Duration};
+
+use anyhow::Result;
+use lab::{
+    Lab,
+    gate::{Gate, GateOptions},
+    network::Family,
+    postgres::Listen,
+    process::{Process, Signal},
+    wait,
+    wire::postgres::Request,
+};
+
+use crate::support::{REFUSAL, assert_all_answered, burst, storm, weather_a_storm};
+
+/// Each refusal is counted once, no slot is left taken, and the next client is let in.
+fn sheds_and_recovers(lab: &Lab, gate: &Gate) -> Result<()> {
+    let before = gate.status()?;
+    let clients = weather_a_storm(lab, gate)?;
+    let after = gate.wait_until_idle()?;
+    assert_eq!(after.shed - before.shed, clients.refused());
+    assert_eq!(after.offered - before.offered, clients.offered);
+    assert_eq!(gate.metrics()?.sum("dbweir_shed_total")?, after.shed as f64);
+    assert_all_answered(&burst(lab, 1, "SELECT 1".into()).finish()?.total());
+    Ok(())
+}
+
+fn sheds_on(listen: Listen, families: &[Family]) -> Result<()> {
+    let mut lab = Lab::listening(listen)?;
+    let gate = lab.gate()?;
+    for &family in families {
+        lab.use_family(family);
+        sheds_and_recovers(&lab, &gate)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn shed_on_an_ipv4_listener() -> Result<()> {
+    sheds_on(Listen::V4, &[Family::V4])
+}
+
+#[test]
+fn shed_on_an_ipv6_listener() -> Result<()> {
+    sheds_on(Listen::V6, &[Family::V6])
+}
+
+#[test]
+fn shed_on_a_listener_of_each_family() -> Result<()> {
+    sheds_on(Listen::Both, &[Family::V4, Family::V6])
+}
+
+#[test]
+fn shed_on_a_dual_stack_listener() -> Result<()> {
+    sheds_on(Listen::DualStack, &[Family::V4, Family::V6])
+}
+
+#[test]
+fn shed_with_schedstat_as_the_signal() -> Result<()> {
+    let lab = Lab::start()?;
+    let arguments = vec!["--sched-source=schedstat".into()];
+    let gate = lab.gate_with(&GateOptions { arguments, ..GateOptions::default() })?;
+    sheds_and_recovers(&lab, &gate)
+}
+
+#[test]
+fn the_log_has_no_line_per_connection() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    let at_start = gate.daemon.log().lines().count();
+    let clients = weather_a_storm(&lab, &gate)?;
+    let lines = || gate.daemon.log().lines().count() - at_start;
+    wait::until("the storm is logged", || Ok(lines() > 0))?;
+    assert!(lines() < clients.refused() / 4, "{} lines", lines());
+    Ok(())
+}
+
+#[test]
+fn psql_shows_the_refusal() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    let _storm = storm(&lab, &gate)?;
+    // Unlike the lab's own clients, psql asks for TLS first.
+    let refused = wait::until_some("psql is refused", || {
+        let output = lab.tool("psql").args(["--no-psqlrc", "--command=SELECT 1"]).output()?;
+        Ok((!output.status.success()).then_some(output))
+    })?;
+    let complaint = String::from_utf8(refused.stderr)?;
+    assert!(complaint.contains(&format!("FATAL:  {REFUSAL}")), "{complaint}");
+    Ok(())
+}
+
+#[test]
+fn a_cancel_request_gets_through() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    // Most new connections are shed, so it is all but certain that some of these cancels are.
+    let mut sleepers = (0..12).map(|_| lab.connect()).collect::<Result<Vec<_>>>()?;
+    for sleeper in &mut sleepers {
+        sleeper.send(&[Request::Simple("SELECT pg_sleep(600)")])?;
+    }
+    let storm = storm(&lab, &gate)?;
+    for sleeper in &mut sleepers {
+        sleeper.cancel()?;
+        let error = sleeper.reply().unwrap_err().to_string();
+        assert!(error.starts_with("ERROR 57014"), "{error}");
+    }
+    assert!(gate.status()?.overloaded);
+    assert_eq!(storm.stop()?.total().errors, [].into());
+    Ok(())
+}
+
+/// Asks several times at once, since any one probe might be granted rather than shed.
+fn pg_isready_statuses(lab: &Lab, timeout: Duration) -> Result<[Option<i32>; 4]> {
+    let mut command = lab.tool("pg_isready");
+    command.arg(format!("--timeout={}", timeout.as_secs()));
+    let probes = [(); 4].map(|()| Process::start(&mut command, lab.dir()));
+    let mut statuses = [None; 4];
+    for (status, probe) in statuses.iter_mut().zip(probes) {
+        *status = probe?.wait()?.code();
+    }
+    Ok(statuses)
+}
+
+#[test]
+fn a_frozen_postmaster_looks_dead() -> Result<()> {
+    const ALIVE: Option<i32> = Some(0);
+    const NO_RESPONSE: Option<i32> = Some(2);
+    let mut lab = Lab::start()?;
+    let gate = lab.gate()?;
+    let storm = storm(&lab, &gate)?;
+    assert_eq!(pg_isready_statuses(&lab, Duration::from_secs(20))?, [ALIVE; 4]);
+
+    lab.database.signal(Signal::SIGSTOP)?;
+    // The gate may speak for the database until it has been silent for two seconds.
+    thread::sleep(Duration::from_secs(3));
+    let shed = gate.status()?.shed;
+    assert_eq!(pg_isready_statuses(&lab, Duration::from_secs(2))?, [NO_RESPONSE; 4]);
+    assert_eq!(gate.status()?.shed, shed);
+    assert!(!storm.remaining().is_zero());
+    Ok(())
+}
