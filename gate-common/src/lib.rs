@@ -1,1 +1,17 @@
-#![no_std]
+//! What the kernel side and the daemon share: the table, a connection's states, and the wire.
+//!
+//! Everything here compiles for BPF, so nothing may panic, allocate or loop without a bound.
+#![cfg_attr(not(test), no_std)]
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
+
+pub mod abi;
+pub mod conn;
+pub mod cost;
+pub mod record;
+pub mod segment;
+pub mod slots;
+pub mod stats;
+pub mod table;
+pub mod time;
+pub mod wire;
+pub mod word;

@@ -1,0 +1,43 @@
+//! What the daemon tells the programs when it loads them, and what they send back.
+
+use crate::record::RecordId;
+
+/// Constants of one gate's programs.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Settings {
+    /// A cgroup can span network namespaces, and the port is gated in this one only.
+    pub netns_cookie: u64,
+    pub port: u32,
+    /// A [`Protocol`](crate::wire::Protocol).
+    pub protocol: u32,
+    pub offsets: Offsets,
+}
+
+/// Where fields lie in the running kernel's structures, in bytes.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Offsets {
+    pub task_pid: u32,
+    pub task_cpu_time: u32,
+    pub sock_net: u32,
+    pub net_cookie: u32,
+}
+
+/// The largest packet that is parked. Receive offload makes none larger unless it is told to.
+pub const LARGEST_PACKET: usize = 65_535;
+
+/// The head of an event in the ring, followed by the parked packet. An event that is shorter than
+/// this only wakes the daemon.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Parked {
+    pub id: RecordId,
+    pub size: u32,
+    /// The interface that it came in on, which is the scope of a link-local address.
+    pub interface: u32,
+}
+
+/// Places in the map of the refuser's listeners.
+pub const REFUSER_V4: u32 = 0;
+pub const REFUSER_V6: u32 = 1;

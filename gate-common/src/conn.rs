@@ -1,0 +1,266 @@
+//! A connection's states, blind to protocol. One [`Conn`] lives in each socket's storage.
+//!
+//! Ingress runs without the socket's lock, so it may race with egress or with itself. The start of
+//! a request is therefore decided by compare-and-swap, and slots are accounted for by the table.
+//! Any other race costs one misjudged request.
+
+use crate::{
+    cost::{Meter, Task},
+    record::{Awaits, RecordId, State},
+    segment::{Segment, Seq},
+    slots::Lane,
+    stats::{FailOpen, Stats},
+    table::{Entry, Table},
+    time::Nanos,
+    wire::{Reader, Status},
+    word::Word,
+};
+
+/// A newcomer's slot covers its login, its first request, and whatever else it asks this soon.
+/// Many drivers begin with a few cheap statements of their own.
+const NEW_FOR: Nanos = Nanos::millis(500);
+
+/// What a hook works with. The clock is read only when needed, and a cheap request does not.
+pub trait Env {
+    fn table(&self) -> &Table;
+    fn stats(&self) -> &Stats;
+    fn now(&self) -> Nanos;
+}
+
+/// What ingress must do with a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Pass,
+    /// It repeats a segment that is parked.
+    Drop,
+    /// Pass it, and take a slot whether or not one is free.
+    Count(Lane),
+    /// Take a slot, or park it.
+    Admit(Lane),
+}
+
+/// Who spoke last.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Nobody,
+    Client,
+    Server,
+    /// The server, to say that it is idle outside a transaction.
+    Idle,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Conn {
+    turn: Word,
+    record: Word,
+    established: Nanos,
+    meter: Meter,
+    /// The first byte of the next request, or of the parked one.
+    expected: Seq,
+    /// The end of what the server has sent. Anything before it is a retransmission.
+    sent: Seq,
+    pub reader: Reader,
+    /// How often the server has said idle, up to two: for the login, and for the first request.
+    answers: u8,
+    accepted: bool,
+    /// No longer a newcomer.
+    settled: bool,
+}
+
+impl Conn {
+    /// Starts a connection that has just finished its handshake.
+    pub fn establish(&mut self, first_byte_to_send: Seq, now: Nanos) {
+        (self.sent, self.established) = (first_byte_to_send, now);
+    }
+
+    /// Takes on a connection that is older than the gate, at a reply that ends idle.
+    pub fn adopt(&mut self, reply: &Segment) {
+        (self.sent, self.answers, self.accepted, self.settled) = (reply.seq, 2, true, true);
+    }
+
+    pub fn set_record(&self, id: RecordId) {
+        self.record.set(id.0);
+    }
+
+    /// A number that stays the same for this connection, and differs for most others.
+    pub fn hint(&self) -> u64 {
+        self.established.0 ^ u64::from(self.meter.pid().unwrap_or(0))
+    }
+
+    pub fn awaits_server(&self) -> Awaits {
+        Awaits::Server { pid: self.meter.pid() }
+    }
+
+    fn entry<'t>(&self, table: &'t Table) -> Option<Entry<'t>> {
+        let id = RecordId(self.record.get());
+        if id == RecordId::NONE { None } else { table.find(id) }
+    }
+
+    fn is(&self, turn: Turn) -> bool {
+        self.turn.get() == turn as u64
+    }
+
+    fn is_newcomer(&mut self, env: &impl Env) -> bool {
+        if self.settled {
+            return false;
+        }
+        let new = self.answers == 1 || env.now().since(self.established) < NEW_FOR;
+        self.settled = !new && self.answers > 1;
+        new
+    }
+
+    /// The server has accepted the connection, or asks for its peer's name again.
+    pub fn accepted(&mut self, env: &impl Env) {
+        if !self.accepted {
+            self.accepted = true;
+            let now = env.now();
+            env.table().answered();
+            env.stats().accept_sojourn.record(now.since(self.established));
+            if let Some(entry) = self.entry(env.table()).filter(|_| self.is(Turn::Nobody)) {
+                entry.record.touch(Awaits::Client, now);
+            }
+        }
+    }
+
+    /// The client sent data.
+    pub fn receive(
+        &mut self,
+        segment: &Segment,
+        is_goodbye: impl FnOnce() -> bool,
+        env: &impl Env,
+    ) -> Action {
+        let entry = self.entry(env.table());
+        if let Some(entry) =
+            entry.filter(|entry| matches!(entry.state(), State::Waiting | State::Granted))
+        {
+            // Segments behind the parked one pass, and TCP queues them out of order.
+            return if segment.covers(self.expected) {
+                repeated(&entry, env)
+            } else {
+                Action::Pass
+            };
+        }
+
+        let turn = self.turn.get();
+        let from_idle = turn == Turn::Idle as u64;
+        // TCP has not checked the sequence number yet.
+        if from_idle && !segment.covers(self.expected) {
+            return Action::Pass;
+        }
+        if turn == Turn::Client as u64 || !self.turn.replace(turn, Turn::Client as u64) {
+            return Action::Pass;
+        }
+        let goodbye = from_idle && is_goodbye();
+        if from_idle && !goodbye {
+            env.stats().requests.add(1);
+        }
+
+        if let Some(entry) = entry {
+            entry.record.touch(self.awaits_server(), env.now());
+            return Action::Pass;
+        }
+        if goodbye || segment.is_fin() {
+            return Action::Pass;
+        }
+        if self.is_newcomer(env) {
+            return Action::Count(Lane::Newcomers);
+        }
+        if self.answers == 0 {
+            env.stats().requests.add(1);
+            env.stats().unreadable_requests.add(1);
+        }
+        match Lane::for_cost(self.meter.cost()) {
+            Some(lane) if from_idle => Action::Admit(lane),
+            _ => Action::Pass,
+        }
+    }
+
+    /// Whether the server is sending some of these bytes for the first time.
+    pub fn is_new(&self, reply: &Segment) -> bool {
+        reply.end().is_after(self.sent)
+    }
+
+    /// The server sent new data. True if the daemon must be woken.
+    pub fn reply(&mut self, segment: &Segment, status: Status, task: Task, env: &impl Env) -> bool {
+        self.sent = segment.end();
+        if !self.accepted {
+            // A server need not ask who its client is, and then this is the first sign of life.
+            self.accepted = true;
+            env.table().answered();
+        }
+        let was_idle = self.is(Turn::Idle);
+        self.meter.sent(task, !self.is(Turn::Server));
+
+        let entry = self.entry(env.table());
+        let parked =
+            entry.is_some_and(|entry| matches!(entry.state(), State::Waiting | State::Granted));
+        if parked && !segment.ack.is_after(self.expected) {
+            // It still works on something older, so the client is pipelining. Leave it alone.
+            self.meter.forget();
+            return false;
+        }
+
+        if status == Status::Other {
+            self.turn.set(Turn::Server as u64);
+            return match entry {
+                // The parked bytes got in by another way.
+                Some(entry) if parked => entry.finish(env.stats(), env.now()),
+                Some(entry) => {
+                    entry.record.touch(self.awaits_server(), env.now());
+                    false
+                }
+                None => false,
+            };
+        }
+
+        if let Some(entry) = entry {
+            env.stats().finished(entry.lane()).cpu_nanos.add(self.meter.spent().0);
+        }
+        // A login says nothing of requests. Two answers in a row mean a pipeline.
+        if was_idle || self.answers == 0 {
+            self.meter.forget();
+        } else {
+            self.meter.answered();
+        }
+        self.answers = self.answers.saturating_add(1).min(2);
+        self.expected = segment.ack;
+        self.turn.set(Turn::Idle as u64);
+        match entry {
+            Some(entry) if entry.state() == State::Holding && self.is_newcomer(env) => {
+                entry.record.touch(Awaits::Client, env.now());
+                false
+            }
+            _ => self.release(env),
+        }
+    }
+
+    /// Gives up the slot or the place in line, if any. True if the daemon must be woken.
+    pub fn release(&self, env: &impl Env) -> bool {
+        let entry = self.entry(env.table());
+        self.set_record(RecordId::NONE);
+        entry.is_some_and(|entry| entry.finish(env.stats(), env.now()))
+    }
+}
+
+/// A segment that was parked has come again: the client's retransmission, or the replay.
+pub fn repeated(entry: &Entry, env: &impl Env) -> Action {
+    let now = env.now();
+    match entry.state() {
+        State::Waiting if entry.may_keep_waiting(now) => return Action::Drop,
+        State::Waiting if entry.end_wait(State::Holding, now) => {
+            let stale = env.table().is_stale(now);
+            env.stats().failed_open(if stale {
+                FailOpen::StaleHeartbeat
+            } else {
+                FailOpen::LongestWait
+            });
+        }
+        State::Granted => drop(entry.shift(State::Holding)),
+        _ => {}
+    }
+    Action::Pass
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,201 @@
+//! Reads what the gate needs from a packet's IP and TCP headers.
+
+/// A packet, from its IP header on.
+pub trait Packet {
+    fn size(&self) -> u32;
+    fn read<const N: usize>(&self, at: u32) -> Option<[u8; N]>;
+}
+
+impl Packet for [u8] {
+    fn size(&self) -> u32 {
+        self.len() as u32
+    }
+
+    fn read<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
+        self.get(at as usize..)?.first_chunk().copied()
+    }
+}
+
+/// A TCP sequence number. They wrap, so they have no order, only a distance.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Seq(pub u32);
+
+impl Seq {
+    pub fn is_after(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0) as i32 > 0
+    }
+}
+
+/// Names a connection to the gate's port before it has a socket. IPv4 addresses are mapped to IPv6.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(4))]
+pub struct Tuple {
+    pub client: [u8; 16],
+    pub server: [u8; 16],
+    pub client_port: u32,
+}
+
+/// An IPv4 address as a dual-stack socket shows it.
+pub fn mapped([a, b, c, d]: [u8; 4]) -> [u8; 16] {
+    [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d]
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    pub seq: Seq,
+    pub ack: Seq,
+    /// The length of the payload, and where it starts in the packet.
+    pub len: u32,
+    pub payload_at: u32,
+    pub(crate) tcp_at: u32,
+    pub(crate) flags: u8,
+}
+
+pub(crate) const FIN: u8 = 0x01;
+const SYN: u8 = 0x02;
+const RST: u8 = 0x04;
+const ACK: u8 = 0x10;
+const URG: u8 = 0x20;
+const TCP: u8 = 6;
+
+impl Segment {
+    /// None for anything but TCP right behind the IP header.
+    pub fn parse(packet: &(impl Packet + ?Sized)) -> Option<Self> {
+        let ip = packet.read::<10>(0)?;
+        let tcp_at = match ip[0] >> 4 {
+            4 if ip[9] == TCP => u32::from(ip[0] & 0xf) * 4,
+            6 if ip[6] == TCP => 40,
+            _ => return None,
+        };
+        let tcp = packet.read::<10>(tcp_at + 4)?;
+        let payload_at = tcp_at + u32::from(tcp[8] >> 4) * 4;
+        Some(Self {
+            seq: Seq(u32::from_be_bytes([tcp[0], tcp[1], tcp[2], tcp[3]])),
+            ack: Seq(u32::from_be_bytes([tcp[4], tcp[5], tcp[6], tcp[7]])),
+            len: packet.size().checked_sub(payload_at)?,
+            payload_at,
+            tcp_at,
+            flags: tcp[9],
+        })
+    }
+
+    pub fn is_syn(&self) -> bool {
+        self.flags & (SYN | ACK | RST | FIN) == SYN
+    }
+
+    pub fn is_reset(&self) -> bool {
+        self.flags & RST != 0
+    }
+
+    pub fn is_fin(&self) -> bool {
+        self.flags & FIN != 0
+    }
+
+    /// The sequence number after the payload.
+    pub fn end(&self) -> Seq {
+        Seq(self.seq.0.wrapping_add(self.len))
+    }
+
+    pub fn covers(&self, byte: Seq) -> bool {
+        byte.0.wrapping_sub(self.seq.0) < self.len
+    }
+
+    /// The tuple of a segment that a client sent.
+    pub fn tuple(&self, packet: &(impl Packet + ?Sized)) -> Option<Tuple> {
+        let client_port = u16::from_be_bytes(packet.read(self.tcp_at)?).into();
+        let (client, server) = match packet.read::<1>(0)?[0] >> 4 {
+            4 => (mapped(packet.read(12)?), mapped(packet.read(16)?)),
+            _ => (packet.read(8)?, packet.read(24)?),
+        };
+        Some(Tuple { client, server, client_port })
+    }
+
+    /// Whether a late copy means what the original did. It may not under MPTCP, Fast Open, MD5,
+    /// AO or an option yet to be invented.
+    pub fn is_replayable(&self, packet: &(impl Packet + ?Sized)) -> bool {
+        if self.flags & (URG | RST) != 0 || (self.is_syn() && self.len > 0) {
+            return false;
+        }
+        let mut at = self.tcp_at + 20;
+        for _ in 0..12 {
+            if at >= self.payload_at {
+                return true;
+            }
+            let step = match packet.read(at) {
+                Some([0]) => return true,
+                Some([1]) => Some([1]),
+                // MSS, window scale, SACK, timestamps, and accurate ECN.
+                Some([2..=5 | 8 | 172 | 174]) => packet.read(at + 1),
+                _ => None,
+            };
+            let Some([step]) = step else { return false };
+            at = crate::stats::opaque(at + u32::from(step));
+        }
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn packet(flags: u8, options: &[u8], payload: &[u8]) -> Vec<u8> {
+        let ip = [0x45, 0, 0, 0, 0, 0, 0, 0, 64, TCP, 0, 0, 10, 0, 0, 2, 10, 0, 0, 1];
+        let offset = (5 + options.len() as u8 / 4) << 4;
+        let tcp = [
+            0x80, 1, 0x15, 0x38, 0xff, 0xff, 0xff, 0xfe, 0, 0, 0, 9, offset, flags, 0, 0, 0, 0, 0,
+            0,
+        ];
+        [&ip, &tcp, options, payload].concat()
+    }
+
+    fn replayable(packet: &[u8]) -> bool {
+        Segment::parse(packet).unwrap().is_replayable(packet)
+    }
+
+    #[test]
+    fn reads_a_segment_whose_numbers_wrap() {
+        let packet = &packet(ACK, &[1; 4], b"hello")[..];
+        let segment = Segment::parse(packet).unwrap();
+        assert_eq!(
+            (segment.len, segment.payload_at, segment.ack, segment.end()),
+            (5, 44, Seq(9), Seq(3))
+        );
+        assert!(segment.covers(Seq(u32::MAX)) && segment.covers(Seq(2)) && !segment.covers(Seq(3)));
+        assert!(segment.end().is_after(segment.seq));
+        let tuple = Tuple {
+            client: mapped([10, 0, 0, 2]),
+            server: mapped([10, 0, 0, 1]),
+            client_port: 0x8001,
+        };
+        assert_eq!(segment.tuple(packet), Some(tuple));
+    }
+
+    #[test]
+    fn only_plain_segments_are_replayable() {
+        let linux = [2, 4, 5, 180, 4, 2, 8, 10, 0, 0, 0, 1, 0, 0, 0, 0, 1, 3, 3, 7];
+        assert!(replayable(&packet(SYN, &linux, b"")));
+        assert!(!replayable(&packet(SYN, &linux, b"fast open")));
+        for kind in [19, 29, 30, 34, 254] {
+            assert!(!replayable(&packet(SYN, &[&linux[..], &[kind, 4, 0, 0]].concat(), b"")));
+        }
+        assert!(!replayable(&packet(ACK, &[8, 0, 0, 0], b"an option of no length")));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_payload_lies_within_any_packet(version in 0x40..0x70u8, rest in prop::collection::vec(any::<u8>(), 0..120)) {
+            let packet = &[&[version, 0, 0, 0, 0, 0, TCP, 0, 0, TCP], &rest[..]].concat()[..];
+            if let Some(segment) = Segment::parse(packet) {
+                segment.is_replayable(packet);
+                segment.tuple(packet);
+                prop_assert_eq!(segment.payload_at + segment.len, packet.size());
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Lanes, and the one word per lane that counts its holders and waiters.
+
+use crate::{time::Nanos, word::Word};
+
+/// A line with slots of its own, so that nobody waits behind far longer work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Lane {
+    /// New connections, from their SYN through their first requests.
+    Newcomers,
+    Short,
+    Medium,
+    Long,
+}
+
+impl Lane {
+    pub const COUNT: usize = 4;
+    pub const ALL: [Self; Self::COUNT] = [Self::Newcomers, Self::Short, Self::Medium, Self::Long];
+    pub const REQUESTS: [Self; 3] = [Self::Short, Self::Medium, Self::Long];
+
+    /// The lane for a connection's requests. None for cheap ones: a grant would cost a good part
+    /// of what they do, and they are what releases a session's locks.
+    pub fn for_cost(cost: Nanos) -> Option<Self> {
+        if cost < Nanos::micros(200) {
+            None
+        } else if cost < Nanos::millis(3) {
+            Some(Self::Short)
+        } else if cost < Nanos::millis(50) {
+            Some(Self::Medium)
+        } else {
+            Some(Self::Long)
+        }
+    }
+
+    pub fn from_bits(bits: u64) -> Self {
+        match bits & 3 {
+            0 => Self::Newcomers,
+            1 => Self::Short,
+            2 => Self::Medium,
+            _ => Self::Long,
+        }
+    }
+
+    /// How long a waiter may wait. Then a new connection is shed, and a request is let in.
+    pub const fn longest_wait(self) -> Nanos {
+        match self {
+            Self::Newcomers => Nanos::millis(5_000),
+            _ => Nanos::millis(3_000),
+        }
+    }
+}
+
+/// A lane's holders and waiters at one instant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Count {
+    pub holders: u32,
+    pub waiters: u32,
+}
+
+pub(crate) const HOLDER: u64 = 1;
+pub(crate) const WAITER: u64 = 1 << 32;
+
+impl Count {
+    fn of(word: u64) -> Self {
+        Self { holders: word as u32, waiters: (word >> 32) as u32 }
+    }
+}
+
+/// One lane's slots. Only [`Table`](crate::table::Table) moves the count.
+#[derive(Default)]
+#[repr(C, align(64))]
+pub struct Slots {
+    pub(crate) count: Word,
+    width: Word,
+}
+
+impl Slots {
+    /// The width of a lane in which nobody is to wait.
+    pub const OPEN: u32 = u32::MAX;
+
+    pub fn count(&self) -> Count {
+        Count::of(self.count.get())
+    }
+
+    /// Sets how many may hold a slot before the next one has to wait.
+    pub fn set_width(&self, width: u32) {
+        self.width.set(width.into());
+    }
+
+    fn has_room(&self, count: Count) -> bool {
+        u64::from(count.holders) < self.width.get()
+    }
+
+    /// Counts one more holder, if a slot is free and nobody waits for it.
+    pub(crate) fn try_take(&self) -> bool {
+        let free = |count: Count| count.waiters == 0 && self.has_room(count);
+        if !free(self.count()) {
+            return false;
+        }
+        let won = free(Count::of(self.count.add(HOLDER)));
+        if !won {
+            self.count.sub(HOLDER);
+        }
+        won
+    }
+
+    /// Whether a waiter could be granted a slot now. Whoever makes this true wakes the daemon.
+    pub fn can_grant(&self) -> bool {
+        let count = self.count();
+        count.waiters > 0 && self.has_room(count)
+    }
+}

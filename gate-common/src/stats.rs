@@ -1,0 +1,133 @@
+//! Counters that the kernel side keeps per CPU, and the daemon adds up.
+
+use crate::{slots::Lane, time::Nanos, word::Word};
+
+/// Why something that should have waited was let through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum FailOpen {
+    StaleHeartbeat,
+    RingFull,
+    TableFull,
+    /// Too large, or with TCP options that a replay would not be faithful to.
+    Unreplayable,
+    LongestWait,
+    /// A replay was not delivered, or the parked copy was damaged.
+    ReplayMissed,
+    /// The database has not answered new connections lately, so the gate must not speak for it.
+    DatabaseSilent,
+}
+
+impl FailOpen {
+    pub const ALL: [Self; 7] = [
+        Self::StaleHeartbeat,
+        Self::RingFull,
+        Self::TableFull,
+        Self::Unreplayable,
+        Self::LongestWait,
+        Self::ReplayMissed,
+        Self::DatabaseSilent,
+    ];
+}
+
+/// Durations, in two buckets per doubling from 1 µs to 13 s, and one for anything longer.
+#[repr(C)]
+pub struct Histogram {
+    pub buckets: [Word; Self::BUCKETS],
+    pub sum: Word,
+}
+
+impl Histogram {
+    pub const BUCKETS: usize = 49;
+
+    /// The end of each bucket but the last, which has none.
+    pub const fn bound(bucket: usize) -> Nanos {
+        Nanos((2 + (bucket as u64 & 1)) << (9 + bucket / 2))
+    }
+
+    pub fn bucket(value: Nanos) -> usize {
+        let half_micros = value.0 >> 9;
+        // BPF cannot count leading zeros, and a branching search would multiply the verifier's
+        // paths, so this search is arithmetic.
+        let mut log = 0;
+        for step in [32, 16, 8, 4, 2, 1] {
+            log += ((half_micros >> log >> step).wrapping_neg() >> 63) * step;
+        }
+        let below = log.saturating_sub(1);
+        let bucket = (2 * below + (half_micros >> below)).saturating_sub(1);
+        bucket.min(Self::BUCKETS as u64 - 1) as usize
+    }
+
+    pub fn record(&self, value: Nanos) {
+        if let Some(bucket) = self.buckets.get(opaque(Self::bucket(value))) {
+            bucket.add(1);
+            self.sum.add(value.0);
+        }
+    }
+}
+
+/// Hides a value's origin from the compiler, which would otherwise drop the bounds check that the
+/// verifier needs to see.
+pub fn opaque<T: Copy>(value: T) -> T {
+    // SAFETY: a reference is valid for reads.
+    unsafe { core::ptr::read_volatile(&value) }
+}
+
+/// Holds that ended because the work was done.
+#[repr(C)]
+pub struct Finished {
+    pub count: Word,
+    pub nanos: Word,
+    /// The CPU time of the requests among them.
+    pub cpu_nanos: Word,
+}
+
+#[repr(C, align(64))]
+pub struct Stats {
+    /// New connections.
+    pub offered: Word,
+    /// Those that went on to finish their handshake with the database.
+    pub established: Word,
+    pub requests: Word,
+    /// Requests on connections whose replies the gate has never understood.
+    pub unreadable_requests: Word,
+    pub fail_open: [Word; FailOpen::ALL.len()],
+    pub finished: [Finished; Lane::COUNT],
+    pub longest_hold: Word,
+    pub hold: Histogram,
+    pub sched_latency: Histogram,
+    pub accept_sojourn: Histogram,
+}
+
+impl Stats {
+    pub fn failed_open(&self, reason: FailOpen) {
+        self.fail_open[reason as usize].add(1);
+    }
+
+    pub(crate) fn finished(&self, lane: Lane) -> &Finished {
+        &self.finished[opaque(lane as usize) % Lane::COUNT]
+    }
+
+    pub(crate) fn held(&self, hold: Nanos) {
+        self.hold.record(hold);
+        if hold.0 > self.longest_hold.get() {
+            self.longest_hold.set(hold.0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_ends_at_its_bound() {
+        assert_eq!(Histogram::bucket(Nanos(0)), 0);
+        for bucket in 0..Histogram::BUCKETS - 1 {
+            let bound = Histogram::bound(bucket);
+            assert_eq!(Histogram::bucket(Nanos(bound.0 - 1)), bucket);
+            assert_eq!(Histogram::bucket(bound), bucket + 1);
+        }
+        assert_eq!(Histogram::bucket(Nanos(u64::MAX)), Histogram::BUCKETS - 1);
+    }
+}

@@ -1,0 +1,101 @@
+//! PostgreSQL's frontend/backend protocol, version 3.
+
+use super::{Payload, Reader, Status};
+use crate::segment::Packet;
+
+/// ReadyForQuery, outside a transaction.
+const IDLE: [u8; 6] = *b"Z\0\0\0\x05I";
+const TERMINATE: [u8; 5] = *b"X\0\0\0\x04";
+
+/// An ErrorResponse with the code that the server itself gives for too many connections.
+pub const REFUSAL: &[u8] =
+    b"E\0\0\0\x4dSFATAL\0VFATAL\0C53300\0Mdbweir: the server is overloaded, try again later\0\0";
+
+/// The server flushes after ReadyForQuery, so it is the end of a segment, or of two if a buffer
+/// filled up within it. The reader counts how many of its bytes the stream now ends with.
+pub(super) fn read(reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -> Status {
+    // Headers precede a payload, so these reads are in bounds even when it is shorter.
+    let len = reply.len.min(6);
+    let Some(tail) = reply.packet.read::<6>((reply.at + reply.len).wrapping_sub(6)) else {
+        return Status::Other;
+    };
+    let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
+    let prefix = |bytes: u32| number(IDLE) >> (48 - 8 * bytes);
+    let last = |value: u64, bytes: u32| value & ((1 << (8 * bytes)) - 1);
+    let stream = prefix(u32::from(reader.0).min(6)) << (8 * len) | last(number(tail), len);
+    reader.0 = (1..=6).rev().find(|&bytes| last(stream, bytes) == prefix(bytes)).unwrap_or(0) as u8;
+    if reader.0 == 6 { Status::Idle } else { Status::Other }
+}
+
+pub(super) fn is_goodbye(request: &Payload<impl Packet + ?Sized>) -> bool {
+    request.len == 5 && request.read(0) == Some(TERMINATE)
+}
+
+/// The first message of a connection, or the first after encryption is settled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    SslRequest,
+    GssRequest,
+    /// With the length of the rest: the backend's PID and its secret.
+    CancelRequest(usize),
+    /// A StartupMessage, or anything else.
+    Startup,
+}
+
+impl Opening {
+    pub fn parse(head: [u8; 8]) -> Self {
+        let head = u64::from_be_bytes(head);
+        match ((head >> 32) as usize, head as u32) {
+            (8, 80_877_103) => Self::SslRequest,
+            (8, 80_877_104) => Self::GssRequest,
+            // The secret is 4 bytes long, or up to 256 from protocol 3.2 on.
+            (len @ 16..=268, 80_877_102) => Self::CancelRequest(len - 8),
+            _ => Self::Startup,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn statuses(pieces: &[&[u8]]) -> Vec<Status> {
+        let mut reader = Reader::default();
+        let read = |piece: &&[u8]| {
+            // What stands before a payload must not be taken for a part of it.
+            let packet = [b"..Z\0\0\0\x05", *piece].concat();
+            reader.read(&Payload { packet: &packet[..], at: 7, len: piece.len() as u32 })
+        };
+        pieces.iter().map(read).collect()
+    }
+
+    #[test]
+    fn idle_is_found_however_the_reply_is_split() {
+        let reply = b"C\0\0\0\x0dSELECT Z\0Z\0\0\0\x05I";
+        for first in 1..reply.len() - 1 {
+            for second in first + 1..reply.len() {
+                let pieces = [&reply[..first], &reply[first..second], &reply[second..]];
+                assert_eq!(statuses(&pieces), [Status::Other, Status::Other, Status::Idle]);
+            }
+        }
+    }
+
+    #[test]
+    fn nothing_else_is_idle() {
+        for reply in [&b"Z\0\0\0\x05T"[..], b"Z\0\0\0\x05E", b"I", b"Z\0\0\0\x05IA\0\0\0\x04"] {
+            assert_eq!(statuses(&[reply]), [Status::Other]);
+        }
+        assert_eq!(statuses(&[&IDLE, b"I"]), [Status::Idle, Status::Other]);
+    }
+
+    #[test]
+    fn the_refusal_states_its_length() {
+        assert_eq!(REFUSAL[1..5], (REFUSAL.len() as u32 - 1).to_be_bytes());
+    }
+
+    #[test]
+    fn a_cancel_request_of_absurd_length_is_not_one() {
+        assert_eq!(Opening::parse(*b"\0\0\0\x10\x04\xd2\x16\x2e"), Opening::CancelRequest(8));
+        assert_eq!(Opening::parse(*b"\x7f\0\0\x10\x04\xd2\x16\x2e"), Opening::Startup);
+    }
+}

@@ -1,0 +1,79 @@
+//! An atomic integer that works on the host and in BPF, where `core` offers no read-modify-write.
+
+use core::sync::atomic::AtomicU64;
+
+/// 64 bits that the kernel side and the daemon may change at the same time.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub struct Word(AtomicU64);
+
+impl Word {
+    /// Subtracts, and returns the value from before.
+    pub fn sub(&self, value: u64) -> u64 {
+        self.add(value.wrapping_neg())
+    }
+}
+
+#[cfg(not(target_arch = "bpf"))]
+mod host {
+    use core::sync::atomic::Ordering::{Release, SeqCst};
+
+    impl super::Word {
+        pub fn get(&self) -> u64 {
+            self.0.load(SeqCst)
+        }
+
+        pub fn set(&self, value: u64) {
+            self.0.store(value, Release);
+        }
+
+        /// Adds, and returns the value from before.
+        pub fn add(&self, value: u64) -> u64 {
+            self.0.fetch_add(value, SeqCst)
+        }
+
+        /// Sets bits, and returns the value from before.
+        pub fn or(&self, bits: u64) -> u64 {
+            self.0.fetch_or(bits, SeqCst)
+        }
+
+        /// Compare-and-swap. True for the winner.
+        pub fn replace(&self, from: u64, to: u64) -> bool {
+            self.0.compare_exchange(from, to, SeqCst, SeqCst).is_ok()
+        }
+    }
+}
+
+#[cfg(target_arch = "bpf")]
+mod bpf {
+    use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_or, atomic_xadd};
+
+    // Loads and stores are plain ones: acquire and release instructions need Linux 6.15. Whatever
+    // must be seen in order is published by one of the three operations that follow them.
+    impl super::Word {
+        pub fn get(&self) -> u64 {
+            // SAFETY: the pointer is aligned and valid for as long as `self`.
+            unsafe { self.0.as_ptr().read_volatile() }
+        }
+
+        pub fn set(&self, value: u64) {
+            // SAFETY: as in `get`, and the atomic's interior mutability allows the write.
+            unsafe { self.0.as_ptr().write_volatile(value) }
+        }
+
+        pub fn add(&self, value: u64) -> u64 {
+            // SAFETY: as in `set`.
+            unsafe { atomic_xadd::<u64, u64, { SeqCst }>(self.0.as_ptr(), value) }
+        }
+
+        pub fn or(&self, bits: u64) -> u64 {
+            // SAFETY: as in `set`.
+            unsafe { atomic_or::<u64, u64, { SeqCst }>(self.0.as_ptr(), bits) }
+        }
+
+        pub fn replace(&self, from: u64, to: u64) -> bool {
+            // SAFETY: as in `set`.
+            unsafe { atomic_cxchg::<u64, { SeqCst }, { SeqCst }>(self.0.as_ptr(), from, to).1 }
+        }
+    }
+}

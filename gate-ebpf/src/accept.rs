@@ -1,0 +1,91 @@
+//! A connection's first moments: its handshake ends, and the server accepts it.
+
+use aya_ebpf::{
+    bindings::BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB,
+    macros::{cgroup_sock_addr, sock_ops},
+    programs::{SockAddrContext, SockOpsContext},
+};
+use gate_common::{
+    conn::Env,
+    record::{Awaits, RecordId, State},
+    segment::{Seq, Tuple},
+    slots::Lane,
+};
+
+use crate::{
+    env::Kernel,
+    maps::{HANDSHAKES, setting},
+    park::claim,
+    socket::{PASS, Socket, address},
+};
+
+#[sock_ops]
+pub fn established(ctx: SockOpsContext) -> u32 {
+    if ctx.op() == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB && ctx.local_port() == setting(|s| &s.port) {
+        establish(&ctx);
+    }
+    PASS as u32
+}
+
+/// Moves the newcomer's slot from its tuple to its socket.
+fn establish(ctx: &SockOpsContext) -> Option<()> {
+    let (raw, family) = (ctx.ops, ctx.family());
+    // SAFETY: these are the fields of the program's context.
+    let (socket, tuple, snd_nxt) = unsafe {
+        let tuple = Tuple {
+            client: address(family, &raw const (*raw).remote_ip4, &raw const (*raw).remote_ip6),
+            server: address(family, &raw const (*raw).local_ip4, &raw const (*raw).local_ip6),
+            client_port: u32::from_be(ctx.remote_port()),
+        };
+        (Socket::new((*raw).__bindgen_anon_2.sk)?, tuple, Seq((*raw).snd_nxt))
+    };
+    if !socket.is_in_namespace() {
+        return None;
+    }
+    let kernel = Kernel::get()?;
+    // SAFETY: the value is copied at once.
+    let known = unsafe { HANDSHAKES.get(tuple) }.copied().unwrap_or(RecordId::NONE);
+    let known = kernel.table().find(known);
+    if known.is_some_and(|entry| entry.state() == State::Steered) {
+        // The refuser's, when the daemon runs within the database's cgroup.
+        return None;
+    }
+    let _ = HANDSHAKES.remove(tuple);
+
+    let now = kernel.now();
+    let conn = socket.new_conn()?;
+    conn.establish(snd_nxt, now);
+    kernel.table().asked(now);
+    kernel.stats().established.add(1);
+    let awaits = Awaits::Server { pid: None };
+    if let Some(entry) = known.filter(|entry| entry.state() == State::Holding) {
+        entry.record.touch(awaits, now);
+        conn.set_record(entry.id);
+    } else {
+        // Its slot lapsed during a slow handshake, or it was never given one.
+        let entry = claim(&kernel, Lane::Newcomers, conn.hint(), awaits)?;
+        entry.shift(State::Holding);
+        conn.set_record(entry.id);
+    }
+    Some(())
+}
+
+// `accept` has no hook of its own, but it asks for the peer's name on the server's behalf.
+#[cgroup_sock_addr(getpeername4)]
+pub fn accept4(ctx: SockAddrContext) -> i32 {
+    accept(&ctx);
+    PASS
+}
+
+#[cgroup_sock_addr(getpeername6)]
+pub fn accept6(ctx: SockAddrContext) -> i32 {
+    accept(&ctx);
+    PASS
+}
+
+fn accept(ctx: &SockAddrContext) -> Option<()> {
+    // SAFETY: this is the socket of the program's context.
+    let socket = unsafe { Socket::new((*ctx.sock_addr).__bindgen_anon_1.sk) }?;
+    socket.conn()?.accepted(&Kernel::get()?);
+    Some(())
+}

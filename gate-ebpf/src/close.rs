@@ -1,0 +1,21 @@
+//! The server closes a connection. Until then its backend may be working, even for a client that
+//! has gone. A connection that is never accepted has no close, and leaves by lease.
+
+use aya_ebpf::{macros::cgroup_sock, programs::SockContext};
+
+use crate::{
+    env::{Kernel, wake_daemon},
+    socket::{PASS, Socket},
+};
+
+#[cgroup_sock(sock_release)]
+pub fn close(ctx: SockContext) -> i32 {
+    release(&ctx);
+    PASS
+}
+
+fn release(ctx: &SockContext) -> Option<()> {
+    // SAFETY: the context is the socket.
+    let conn = unsafe { Socket::new(ctx.sock) }?.conn()?;
+    conn.release(&Kernel::get()?).then(wake_daemon)
+}

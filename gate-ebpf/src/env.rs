@@ -1,0 +1,60 @@
+//! The table, the clock and the running task, as the hooks see them.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{
+    bindings::BPF_RB_FORCE_WAKEUP,
+    helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns},
+};
+use gate_common::{conn::Env, cost::Task, stats::Stats, table::Table, time::Nanos};
+
+use crate::maps::{EVENTS, TABLE, setting};
+
+pub struct Kernel(&'static Table);
+
+impl Kernel {
+    pub fn get() -> Option<Self> {
+        TABLE.get(0).map(Self)
+    }
+}
+
+impl Env for Kernel {
+    fn table(&self) -> &Table {
+        self.0
+    }
+
+    fn stats(&self) -> &Stats {
+        // SAFETY: the helper takes no arguments.
+        self.0.stats(unsafe { bpf_get_smp_processor_id() })
+    }
+
+    fn now(&self) -> Nanos {
+        // SAFETY: the helper takes no arguments.
+        Nanos(unsafe { bpf_ktime_get_ns() })
+    }
+}
+
+/// If the ring is full, the daemon has events to read and is awake already.
+pub fn wake_daemon() {
+    let _ = EVENTS.output::<u64>(0, BPF_RB_FORCE_WAKEUP.into());
+}
+
+/// Reads a field of a kernel structure.
+///
+/// # Safety
+/// `base` must be a pointer that the verifier knows the type of, and a `T` must lie at `offset`.
+pub unsafe fn field<T: Copy>(base: *const c_void, offset: u32) -> T {
+    // SAFETY: the caller's promise. The kernel turns a load that faults into a zero.
+    unsafe { base.byte_add(offset as usize).cast::<T>().read_volatile() }
+}
+
+pub fn current_task() -> Task {
+    // SAFETY: the helper returns a `task_struct`, and the offsets come from the kernel's BTF.
+    unsafe {
+        let task = bpf_get_current_task_btf().cast();
+        Task {
+            pid: field(task, setting(|s| &s.offsets.task_pid)),
+            cpu: Nanos(field(task, setting(|s| &s.offsets.task_cpu_time))),
+        }
+    }
+}

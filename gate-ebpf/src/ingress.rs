@@ -1,0 +1,90 @@
+//! What clients send: SYNs and requests take a slot or are parked.
+
+use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
+use aya_log_ebpf::warn;
+use gate_common::{
+    conn::{Action, Env, repeated},
+    record::{Awaits, RecordId, State},
+    segment::Segment,
+    slots::Lane,
+    stats::FailOpen,
+    wire::{Payload, is_goodbye},
+};
+
+use crate::{
+    env::{Kernel, wake_daemon},
+    maps::HANDSHAKES,
+    park::{admit, claim},
+    socket::{DROP, PASS, Skb, Socket},
+};
+
+#[cgroup_skb(ingress)]
+pub fn ingress(ctx: SkBuffContext) -> i32 {
+    judge(&ctx).unwrap_or(PASS)
+}
+
+fn judge(ctx: &SkBuffContext) -> Option<i32> {
+    let socket = Socket::gated(ctx)?;
+    let skb = Skb(ctx);
+    let segment = Segment::parse(&skb)?;
+    if socket.is_listener() {
+        handshake(socket, &skb, &segment)
+    } else {
+        request(socket, &skb, &segment)
+    }
+}
+
+fn handshake(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
+    if !(segment.is_syn() || segment.is_reset()) || !socket.is_in_namespace() {
+        return None;
+    }
+    let kernel = Kernel::get()?;
+    let tuple = segment.tuple(skb)?;
+    // SAFETY: the value is copied at once, and a reused element gives an id that fails to match.
+    let known = unsafe { HANDSHAKES.get(tuple) }.copied().unwrap_or(RecordId::NONE);
+    if known == RecordId::BYPASS {
+        return None;
+    }
+    if let Some(entry) = kernel.table().find(known) {
+        if segment.is_syn() && entry.record.syn_seq.get() == u64::from(segment.seq.0) {
+            return (repeated(&entry, &kernel) == Action::Drop).then_some(DROP);
+        }
+        // The client gave up: it resets the handshake, or has used its port again.
+        if entry.shift(State::Free) && entry.slots().can_grant() {
+            wake_daemon();
+        }
+    }
+    if !segment.is_syn() {
+        return None;
+    }
+
+    kernel.stats().offered.add(1);
+    let entry = claim(&kernel, Lane::Newcomers, segment.seq.0.into(), Awaits::Client)?;
+    entry.record.syn_seq.set(segment.seq.0.into());
+    if let Err(error) = HANDSHAKES.insert(tuple, entry.id, 0) {
+        warn!(skb.0, "a handshake could not be stored, and passed: error {}", error);
+        kernel.stats().failed_open(FailOpen::TableFull);
+        entry.shift(State::Free);
+        return None;
+    }
+    Some(admit(&kernel, &entry, skb, segment))
+}
+
+fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
+    if segment.len == 0 {
+        return None;
+    }
+    let conn = socket.conn()?;
+    let kernel = Kernel::get()?;
+    let action = conn.receive(segment, || is_goodbye(&Payload::of(skb, segment)), &kernel);
+    let (Action::Admit(lane) | Action::Count(lane)) = action else {
+        return (action == Action::Drop).then_some(DROP);
+    };
+    let entry = claim(&kernel, lane, conn.hint(), conn.awaits_server())?;
+    conn.set_record(entry.id);
+    if action == Action::Count(lane) {
+        entry.shift(State::Holding);
+        return None;
+    }
+    Some(admit(&kernel, &entry, skb, segment))
+}

@@ -1,0 +1,64 @@
+//! Steers a shed connection to the refuser.
+
+use aya_ebpf::{bindings::sk_action::SK_PASS, macros::sk_lookup, programs::SkLookupContext};
+use aya_log_ebpf::warn;
+use gate_common::{
+    abi::{REFUSER_V4, REFUSER_V6},
+    conn::Env,
+    record::State,
+    segment::Tuple,
+    table::STEER_FOR,
+};
+
+use crate::{
+    env::Kernel,
+    maps::{HANDSHAKES, REFUSERS, setting},
+    socket::{AF_INET, address},
+};
+
+const IPPROTO_TCP: u32 = 6;
+
+#[sk_lookup]
+pub fn lookup(ctx: SkLookupContext) -> u32 {
+    steer(&ctx);
+    SK_PASS
+}
+
+fn steer(ctx: &SkLookupContext) -> Option<()> {
+    let raw = ctx.lookup;
+    // SAFETY: these are the fields of the program's context.
+    let (family, tuple) = unsafe {
+        if (*raw).local_port != setting(|s| &s.port) || (*raw).protocol != IPPROTO_TCP {
+            return None;
+        }
+        let family = (*raw).family;
+        let tuple = Tuple {
+            client: address(family, &raw const (*raw).remote_ip4, &raw const (*raw).remote_ip6),
+            server: address(family, &raw const (*raw).local_ip4, &raw const (*raw).local_ip6),
+            client_port: u16::from_be((*raw).remote_port).into(),
+        };
+        (family, tuple)
+    };
+    let kernel = Kernel::get()?;
+    // SAFETY: the value is copied at once.
+    let entry = kernel.table().find(*unsafe { HANDSHAKES.get(tuple) }?)?;
+    let now = kernel.now();
+    match entry.state() {
+        // Ingress would not see this replay if the database had just stopped listening.
+        State::Granted => drop(entry.shift(State::Holding)),
+        // With SYN cookies the final ACK comes this way too, so a steered tuple stays steered.
+        State::Shed | State::Steered
+            if now.since(entry.record.since()) < STEER_FOR && !kernel.table().is_stale(now) =>
+        {
+            let refuser = if family == AF_INET { REFUSER_V4 } else { REFUSER_V6 };
+            match REFUSERS.redirect_sk_lookup(ctx, refuser, 0) {
+                Ok(()) => drop(entry.shift(State::Steered)),
+                Err(error) => {
+                    warn!(ctx, "a connection could not be steered to the refuser: error {}", error)
+                }
+            }
+        }
+        _ => {}
+    }
+    Some(())
+}

@@ -1,0 +1,53 @@
+//! Everything that the daemon finds by name.
+
+use aya_ebpf::{
+    bindings::BPF_F_MMAPABLE,
+    btf_maps::SkStorage,
+    macros::{btf_map, map},
+    maps::{Array, CgroupArray, LruHashMap, RingBuf, SockMap},
+};
+use gate_common::{
+    abi::{Offsets, Settings},
+    conn::Conn,
+    record::RecordId,
+    segment::Tuple,
+    table::{RECORDS, Table},
+};
+
+#[unsafe(no_mangle)]
+static SETTINGS: Settings = Settings {
+    netns_cookie: 0,
+    port: 0,
+    protocol: 0,
+    offsets: Offsets { task_pid: 0, task_cpu_time: 0, sock_net: 0, net_cookie: 0 },
+};
+
+/// Reads one of the settings, which the verifier then knows as a constant.
+pub fn setting<T: Copy>(field: impl FnOnce(&Settings) -> &T) -> T {
+    // SAFETY: a reference is valid for reads. It is volatile because the loader rewrites it.
+    unsafe { core::ptr::read_volatile(field(&SETTINGS)) }
+}
+
+#[map]
+pub static TABLE: Array<Table> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+/// Parked packets and wake-ups.
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(4 << 20, 0);
+
+/// The records of connections that have no socket yet. Entries that name a freed record are
+/// harmless, and are left to age out.
+#[map]
+pub static HANDSHAKES: LruHashMap<Tuple, RecordId> =
+    LruHashMap::with_max_entries(RECORDS as u32, 0);
+
+/// Each socket's [`Conn`], as words because the kernel must accept the type's BTF.
+#[btf_map]
+pub static CONNS: SkStorage<[u64; size_of::<Conn>() / 8]> = SkStorage::new();
+
+#[map]
+pub static REFUSERS: SockMap = SockMap::with_max_entries(2, 0);
+
+/// The database's cgroup.
+#[map]
+pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);

@@ -1,0 +1,96 @@
+//! Takes a slot for a segment, or copies it to the daemon.
+
+use aya_ebpf::{
+    bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    helpers::bpf_skb_load_bytes,
+};
+use gate_common::{
+    abi::{LARGEST_PACKET, Parked},
+    conn::Env,
+    record::{Awaits, State},
+    segment::{Packet, Segment},
+    slots::Lane,
+    stats::{FailOpen, opaque},
+    table::{Entry, MOST_WAITING_NEWCOMERS},
+};
+
+use crate::{
+    env::Kernel,
+    maps::EVENTS,
+    socket::{DROP, PASS, Skb},
+};
+
+/// A record for a would-be holder. None when the gate must not count on the daemon.
+pub fn claim(kernel: &Kernel, lane: Lane, hint: u64, awaits: Awaits) -> Option<Entry<'_>> {
+    let now = kernel.now();
+    if kernel.table().is_stale(now) {
+        kernel.stats().failed_open(FailOpen::StaleHeartbeat);
+        return None;
+    }
+    let Some(entry) = kernel.table().claim(lane, hint, now) else {
+        kernel.stats().failed_open(FailOpen::TableFull);
+        return None;
+    };
+    entry.record.touch(awaits, now);
+    Some(entry)
+}
+
+/// Makes a claimed record a holder or a waiter.
+pub fn admit(kernel: &Kernel, entry: &Entry, skb: &Skb, segment: &Segment) -> i32 {
+    if entry.try_take() {
+        return PASS;
+    }
+    let size = skb.size() as usize;
+    let parked = if entry.slots().count().waiters >= MOST_WAITING_NEWCOMERS {
+        Err(FailOpen::TableFull)
+    } else if !segment.is_replayable(skb) {
+        Err(FailOpen::Unreplayable)
+    } else if size <= 256 {
+        // The ring takes only sizes that the verifier knows.
+        park::<256>(entry, skb)
+    } else if size <= 4096 {
+        park::<4096>(entry, skb)
+    } else {
+        park::<LARGEST_PACKET>(entry, skb)
+    };
+    match parked {
+        Ok(()) => DROP,
+        Err(reason) => {
+            kernel.stats().failed_open(reason);
+            entry.shift(State::Holding);
+            PASS
+        }
+    }
+}
+
+#[repr(C)]
+struct Event<const ROOM: usize> {
+    head: Parked,
+    packet: [u8; ROOM],
+}
+
+fn park<const ROOM: usize>(entry: &Entry, skb: &Skb) -> Result<(), FailOpen> {
+    // Linux 6.1 learns no lower bound from `size != 0`, so it is `size - 1` that is bounded.
+    let last = opaque((skb.size() as usize).wrapping_sub(1));
+    if last >= ROOM {
+        return Err(FailOpen::Unreplayable);
+    }
+    let size = last as u32 + 1;
+    let mut event = EVENTS.reserve::<Event<ROOM>>(0).ok_or(FailOpen::RingFull)?;
+    let (to, raw) = (event.as_mut_ptr(), skb.0.skb.skb);
+    // SAFETY: `to` is the reserved event, with room for `size` bytes; `raw` is the context.
+    let copied = unsafe {
+        (*to).head = Parked { id: entry.id, size, interface: (*raw).ingress_ifindex };
+        bpf_skb_load_bytes(raw.cast(), 0, (&raw mut (*to).packet).cast(), size)
+    };
+    if copied != 0 {
+        event.discard(0);
+        return Err(FailOpen::Unreplayable);
+    }
+    entry.shift(State::Waiting);
+    // Behind other requests there is nothing for the daemon to do until a slot is freed.
+    let slots = entry.slots();
+    let wake = entry.lane() == Lane::Newcomers || slots.count().waiters <= 1 || slots.can_grant();
+    event.submit(if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! Sockets and packets, behind safe interfaces.
+
+use core::{ffi::c_void, mem::MaybeUninit, ptr};
+
+use aya_ebpf::{
+    bindings::{BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_LISTEN, bpf_sock},
+    helpers::{bpf_sk_storage_get, bpf_skb_load_bytes, bpf_skc_to_tcp_sock},
+    programs::SkBuffContext,
+};
+use gate_common::{
+    conn::Conn,
+    segment::{Packet, mapped},
+};
+
+use crate::{
+    env::field,
+    maps::{CONNS, setting},
+};
+
+pub const AF_INET: u32 = 2;
+
+/// What a cgroup program returns.
+pub const PASS: i32 = 1;
+pub const DROP: i32 = 0;
+
+#[derive(Clone, Copy)]
+pub struct Socket(*mut bpf_sock);
+
+impl Socket {
+    /// # Safety
+    /// `sk` must be null or the socket of the running program's context.
+    pub unsafe fn new(sk: *mut bpf_sock) -> Option<Self> {
+        (!sk.is_null()).then_some(Self(sk))
+    }
+
+    /// The packet's socket, if it is on the gate's port. All other traffic leaves here.
+    pub fn gated(ctx: &SkBuffContext) -> Option<Self> {
+        // SAFETY: the context is valid, and so is its socket if it has one.
+        unsafe {
+            let socket = Self::new((*ctx.skb.skb).__bindgen_anon_2.sk)?;
+            ((*socket.0).src_port == setting(|s| &s.port)).then_some(socket)
+        }
+    }
+
+    pub fn is_listener(self) -> bool {
+        // SAFETY: the socket is valid while the program runs.
+        unsafe { (*self.0).state == BPF_TCP_LISTEN }
+    }
+
+    /// Whether this is a TCP socket in the gate's network namespace.
+    pub fn is_in_namespace(self) -> bool {
+        // SAFETY: the helper returns a `tcp_sock` or null, and the offsets come from BTF.
+        unsafe {
+            let tcp: *const c_void = bpf_skc_to_tcp_sock(self.0.cast()).cast();
+            if tcp.is_null() {
+                return false;
+            }
+            let net = field(tcp, setting(|s| &s.offsets.sock_net));
+            field::<u64>(net, setting(|s| &s.offsets.net_cookie)) == setting(|s| &s.netns_cookie)
+        }
+    }
+
+    pub fn conn(self) -> Option<&'static mut Conn> {
+        self.storage(0)
+    }
+
+    pub fn new_conn(self) -> Option<&'static mut Conn> {
+        self.storage(BPF_SK_STORAGE_GET_F_CREATE.into())
+    }
+
+    fn storage(self, flags: u64) -> Option<&'static mut Conn> {
+        let map = ptr::from_ref(&CONNS).cast_mut().cast();
+        // SAFETY: the storage is as large as a `Conn`, starts as zeroes, which is a valid one,
+        // and outlives the program. `Conn` tolerates another CPU's access.
+        unsafe {
+            bpf_sk_storage_get(map, self.0.cast(), ptr::null_mut(), flags).cast::<Conn>().as_mut()
+        }
+    }
+}
+
+pub struct Skb<'c>(pub &'c SkBuffContext);
+
+impl Packet for Skb<'_> {
+    fn size(&self) -> u32 {
+        self.0.len()
+    }
+
+    fn read<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
+        let mut bytes = MaybeUninit::<[u8; N]>::uninit();
+        // SAFETY: the helper fills all `N` bytes, or fails.
+        unsafe {
+            let status =
+                bpf_skb_load_bytes(self.0.skb.skb.cast(), at, bytes.as_mut_ptr().cast(), N as u32);
+            (status == 0).then(|| bytes.assume_init())
+        }
+    }
+}
+
+/// Reads an address out of a program's context, which allows only whole-word loads.
+///
+/// # Safety
+/// The pointers must be to the context's fields.
+pub unsafe fn address(family: u32, v4: *const u32, v6: *const [u32; 4]) -> [u8; 16] {
+    // SAFETY: the caller's promise; and any 16 bytes are a valid array of either kind.
+    unsafe {
+        let word = |index| v6.cast::<u32>().add(index).read_volatile();
+        let (v4, v6) = (v4.read_volatile(), [word(0), word(1), word(2), word(3)]);
+        if family == AF_INET {
+            mapped(v4.to_ne_bytes())
+        } else {
+            core::mem::transmute::<[u32; 4], [u8; 16]>(v6)
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Stops parking for a while when parking does harm.
+
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
+
+const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(160);
+/// Harm that comes back within this time of a retry doubles the pause.
+const RELAPSE_WITHIN: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Harm {
+    ReplaysMissing,
+    WaitingWithRoom,
+    HoldersIdle,
+}
+
+impl Harm {
+    pub const ALL: [Self; 3] = [Self::ReplaysMissing, Self::WaitingWithRoom, Self::HoldersIdle];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::ReplaysMissing => "replays_missing",
+            Self::WaitingWithRoom => "waiting_with_room",
+            Self::HoldersIdle => "holders_idle",
+        }
+    }
+}
+
+impl fmt::Display for Harm {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::ReplaysMissing => {
+                "replays went missing; the firewall must accept the port's traffic on lo"
+            }
+            Self::WaitingWithRoom => "requests waited while the CPUs had room",
+            Self::HoldersIdle => "requests waited while the holders hardly used the CPUs",
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Breaker {
+    last: Option<Trip>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Trip {
+    harm: Harm,
+    pause: Duration,
+    until: Instant,
+}
+
+impl Breaker {
+    pub fn open_for(&self, now: Instant) -> Option<Harm> {
+        self.last.filter(|trip| now < trip.until).map(|trip| trip.harm)
+    }
+
+    pub fn trip(&mut self, harm: Harm, now: Instant) {
+        let pause = match self.last {
+            Some(last) if now < last.until => return,
+            Some(last) if now < last.until + RELAPSE_WITHIN => (2 * last.pause).min(LONGEST_PAUSE),
+            _ => FIRST_PAUSE,
+        };
+        self.last = Some(Trip { harm, pause, until: now + pause });
+    }
+}

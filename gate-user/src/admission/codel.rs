@@ -1,0 +1,87 @@
+//! CoDel's control law, as Vitess's Snake runs it: it decides *when* to drop, never whom.
+
+use std::time::{Duration, Instant};
+
+/// Nothing is dropped from a line this short, so that a freed slot always finds a waiter, and
+/// there is a choice of victims.
+pub const RESERVE: usize = 4;
+
+/// The droppable waiters, as CoDel sees them.
+#[derive(Clone, Copy, Debug)]
+pub struct Backlog {
+    pub len: usize,
+    /// When the oldest began to wait.
+    pub oldest: Option<Instant>,
+}
+
+#[derive(Debug)]
+pub struct Codel {
+    target: Duration,
+    interval: Duration,
+    count: u32,
+    /// When the next step is due. A step drops one waiter, or eases the count.
+    next_step: Instant,
+}
+
+impl Codel {
+    pub fn new(target: Duration, now: Instant) -> Self {
+        Self { target, interval: 20 * target, count: 1, next_step: now }
+    }
+
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// The time between steps.
+    pub fn pace(&self) -> Duration {
+        (self.interval / self.count).max(Duration::from_nanos(1))
+    }
+
+    /// Starts at a pace that keeps up with `excess` arrivals per second and clears the backlog
+    /// within an interval. Climbing there from a count of 1 would take seconds.
+    pub fn jump(&mut self, excess: f64, backlog: usize, now: Instant) {
+        let count = excess * self.interval.as_secs_f64() + backlog as f64;
+        self.count = self.count.max(count as u32);
+        self.next_step = now;
+    }
+
+    /// Takes the steps that are due, up to the first drop. The caller must then really drop one
+    /// waiter: a count that rose without drops would soon make steps due faster than time passes.
+    pub fn should_drop(&mut self, backlog: Backlog, now: Instant) -> bool {
+        while self.next_step <= now {
+            if self.overdue_from(backlog).is_some_and(|from| from <= now) {
+                self.count = self.count.saturating_add(1);
+                self.next_step += self.pace();
+                return true;
+            }
+            self.ease(now);
+        }
+        false
+    }
+
+    /// Takes the steps that are due while nothing may be dropped.
+    pub fn rest(&mut self, now: Instant) {
+        while self.next_step <= now {
+            self.ease(now);
+        }
+    }
+
+    /// When [`Self::should_drop`] next needs a call, if the backlog stays as it is.
+    pub fn deadline(&self, backlog: Backlog) -> Option<Instant> {
+        self.overdue_from(backlog).map(|_| self.next_step)
+    }
+
+    fn overdue_from(&self, backlog: Backlog) -> Option<Instant> {
+        backlog.oldest.filter(|_| backlog.len > RESERVE).map(|oldest| oldest + self.target)
+    }
+
+    /// The count is never reset, so a load that comes back finds the pace that it left.
+    fn ease(&mut self, now: Instant) {
+        if self.count == 1 {
+            self.next_step = now + self.interval;
+        } else {
+            self.count -= (self.count.ilog(3) / 3).max(1);
+            self.next_step += self.pace();
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The signal: how the database's tasks fared on its CPUs during one tick.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub elapsed: Duration,
+    /// The CPUs that the database may use. A quota makes it a fraction.
+    pub cpus: f64,
+    /// The time that its tasks were runnable but not running.
+    pub waited: Duration,
+    pub ran: Duration,
+}
+
+/// What a [`Load`] means for the gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pressure {
+    /// The CPUs could do much more.
+    Room,
+    /// They could do a little more.
+    Slack,
+    /// They are full, and little waits for them.
+    Full,
+    /// The database's tasks wait for one another.
+    Congested,
+    /// They wait for something else: a neighbour has the CPUs, and letting in less will not help.
+    Crowded,
+}
+
+impl Load {
+    pub fn idle(cpus: f64) -> Self {
+        Self { elapsed: super::TICK, cpus, waited: Duration::ZERO, ran: Duration::ZERO }
+    }
+
+    /// How many times longer work takes than it would alone. Unlike the latency itself, this does
+    /// not follow the time slice or the length of the queries.
+    pub fn stretch(&self) -> f64 {
+        // A few slow wake-ups of an idle database say nothing.
+        1.0 + self.waited.div_duration_f64(self.ran.max(self.elapsed / 10))
+    }
+
+    /// The share of its CPUs that the database used.
+    pub fn usage(&self) -> f64 {
+        self.ran.div_duration_f64(self.elapsed) / self.cpus
+    }
+
+    /// The mean number of its tasks that were on a CPU or waiting for one.
+    pub fn runnable(&self) -> f64 {
+        (self.waited + self.ran).div_duration_f64(self.elapsed)
+    }
+
+    pub fn pressure(&self) -> Pressure {
+        match (self.stretch(), self.usage()) {
+            (..1.25, _) | (..2.0, ..0.5) => Pressure::Room,
+            (..2.75, ..0.85) => Pressure::Slack,
+            (..2.75, _) => Pressure::Full,
+            (_, ..0.6) => Pressure::Crowded,
+            _ => Pressure::Congested,
+        }
+    }
+}

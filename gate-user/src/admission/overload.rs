@@ -1,0 +1,83 @@
+//! Decides whether new connections are an overload, or only a burst.
+//!
+//! A refusal hurts: a pooler may stop connecting for many seconds after one. So a long sojourn is
+//! not enough. A burst has one too, and so has a fixed crowd of clients who each wait their turn,
+//! and both are served in the end. It is overload only while more keep coming than get in.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+/// The sojourn that may mean overload.
+const LONG_SOJOURN: Duration = Duration::from_millis(400);
+/// Arrivals must outrun admissions by this factor, in both halves of this many ticks. A storm
+/// shows soon, and a mild excess takes longer to tell from chance.
+const EVIDENCE: [(usize, f64); 2] = [(4, 2.0), (HISTORY, 1.1)];
+const HISTORY: usize = 20;
+/// Overload is over this long after the last drop if a slot stands free, and in any case after
+/// the longer time.
+const OVER_WHEN_FREE: Duration = Duration::from_millis(600);
+const OVER_ANYWAY: Duration = Duration::from_secs(5);
+
+/// New connections during one tick. A client that gave up was offered, but never established.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arrivals {
+    pub offered: u64,
+    pub established: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Overload {
+    /// The newest first.
+    history: VecDeque<Arrivals>,
+    /// Set while overloaded.
+    last_drop: Option<Instant>,
+}
+
+impl Overload {
+    pub fn is_on(&self) -> bool {
+        self.last_drop.is_some()
+    }
+
+    pub fn record(&mut self, arrivals: Arrivals) {
+        self.history.push_front(arrivals);
+        self.history.truncate(HISTORY);
+    }
+
+    /// The excess arrivals per second, if this sojourn and the recent past mean overload.
+    pub fn evidence(&self, sojourn: Duration) -> Option<f64> {
+        if sojourn < LONG_SOJOURN {
+            return None;
+        }
+        EVIDENCE.into_iter().find_map(|(ticks, factor)| {
+            let excess = |skip| {
+                let half = self.history.iter().skip(skip).take(ticks / 2);
+                let (offered, served) = half.fold((0.0, 0.0), |sum, tick| {
+                    (sum.0 + tick.offered as f64, sum.1 + tick.established as f64)
+                });
+                (offered > factor * served + served.sqrt()).then_some(offered - served)
+            };
+            Some((excess(0)? + excess(ticks / 2)?) / (super::TICK * ticks as u32).as_secs_f64())
+        })
+    }
+
+    /// Starts the overload, or prolongs it.
+    pub fn dropping(&mut self, now: Instant) {
+        self.last_drop = Some(now);
+    }
+
+    pub fn end_if_over(&mut self, slot_is_free: bool, now: Instant) {
+        let quiet = if slot_is_free { OVER_WHEN_FREE } else { OVER_ANYWAY };
+        if self.last_drop.is_some_and(|last| now - last >= quiet) {
+            self.end();
+        }
+    }
+
+    pub fn end(&mut self) {
+        // What this overload showed must not count against the next burst.
+        if self.last_drop.take().is_some() {
+            self.history.clear();
+        }
+    }
+}

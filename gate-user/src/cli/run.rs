@@ -1,0 +1,66 @@
+//! `dbweir run`
+
+use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use tracing::Level;
+
+use crate::{config::Config, daemon, kernel::sched::Source};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("gates").required(true))]
+pub struct Args {
+    /// Gate the server that listens on this TCP port, with default settings
+    #[arg(long, group = "gates")]
+    port: Option<NonZeroU16>,
+    /// Read the gates from this file
+    #[arg(long, group = "gates", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where other commands reach the daemon [default: /run/dbweir/control.sock]
+    #[arg(long, value_name = "PATH")]
+    control_socket: Option<PathBuf>,
+    /// Where /metrics is served [default: 127.0.0.1:18289]
+    #[arg(long, value_name = "ADDR")]
+    metrics_listen: Option<SocketAddr>,
+    /// How scheduler latency is measured
+    #[arg(long, value_name = "SOURCE", default_value = "auto")]
+    sched_source: SchedSource,
+    /// Log more, such as the verifier's reasons for refusing a program
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SchedSource {
+    /// Tracepoints where tracing is allowed, and schedstat elsewhere
+    Auto,
+    Tracepoints,
+    Schedstat,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut config = match (&args.config, args.port) {
+        (Some(path), _) => Config::load(path)?,
+        (None, port) => Config::for_port(port.expect("the group requires one of the two")),
+    };
+    ensure!(
+        !config.gates.is_empty(),
+        "the config has no gate; add a [[gate]] with a name and a port"
+    );
+    config.control_socket = args.control_socket.unwrap_or(config.control_socket);
+    config.metrics_listen = args.metrics_listen.unwrap_or(config.metrics_listen);
+
+    let level = if args.verbose { Level::DEBUG } else { Level::INFO };
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .with_max_level(level)
+        .init();
+    let sched_source = match args.sched_source {
+        SchedSource::Auto => None,
+        SchedSource::Tracepoints => Some(Source::Tracepoints),
+        SchedSource::Schedstat => Some(Source::Schedstat),
+    };
+    daemon::run(&config, sched_source)
+}

@@ -1,0 +1,79 @@
+//! The daemon: three threads for each gate, and a main thread that talks to people.
+
+pub mod control;
+mod gate;
+mod grant;
+mod http;
+mod refuser;
+mod report;
+mod summary;
+mod sweep;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::gate::{Running, Shared};
+use crate::{
+    config::Config,
+    kernel::{privileges, sched::Source},
+    snapshot::Snapshot,
+};
+
+/// The pause after a failed `accept`, which would fail again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(10);
+
+/// The gates, for those who report on them.
+#[derive(Clone)]
+struct Gates(Arc<[Arc<Shared>]>);
+
+impl Gates {
+    fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            version: env!("CARGO_PKG_VERSION").into(),
+            gates: self.0.iter().map(|gate| gate.snapshot()).collect(),
+        }
+    }
+}
+
+/// Runs until SIGTERM or SIGINT, then lets every waiter in.
+pub fn run(config: &Config, sched_source: Option<Source>) -> Result<()> {
+    privileges::check()?;
+    privileges::allow_many_descriptors()?;
+    runtime()?.block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let claims = config.gates.iter().map(gate::Claim::new).collect::<Result<Vec<_>>>()?;
+        let control = control::Server::bind(&config.control_socket)?;
+        let metrics =
+            tokio::net::TcpListener::bind(config.metrics_listen).await.with_context(|| {
+                format!(
+                    "cannot serve metrics on {}; choose another address with --metrics-listen",
+                    config.metrics_listen
+                )
+            })?;
+        let running = claims
+            .into_iter()
+            .map(|claim| Running::start(claim, sched_source))
+            .collect::<Result<Vec<_>>>()?;
+
+        let gates = Gates(running.iter().map(Running::shared).collect());
+        tokio::select! {
+            () = control.serve(gates.clone()) => {}
+            () = http::serve(metrics, gates.clone()) => {}
+            () = summary::log(gates) => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        running.iter().for_each(|gate| gate.shared().stop());
+        drop(running);
+        tracing::info!("stopped; every waiter has been let in");
+        Ok(())
+    })
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+}

@@ -1,0 +1,187 @@
+//! The daemon's own listener: it accepts shed connections, and tells them why.
+
+use std::{
+    cell::RefCell,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use gate_common::{
+    record::State,
+    wire::postgres::{Opening, REFUSAL},
+};
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::Semaphore,
+    task::{LocalSet, spawn_local},
+    time::{sleep, timeout},
+};
+
+use super::{ACCEPT_RETRY, gate::Shared};
+use crate::kernel::{privileges, table::Handshakes};
+
+/// Refused clients may stay silent, so both their number and their time are bounded.
+const MOST_CLIENTS: usize = 2048;
+const TO_SPEAK: Duration = Duration::from_secs(2);
+const TO_CLOSE_FIRST: Duration = Duration::from_millis(50);
+const TO_CLOSE: Duration = Duration::from_secs(1);
+/// How long refusals under way may take when the daemon stops.
+const TO_FINISH: Duration = Duration::from_millis(500);
+
+pub struct Refuser {
+    listeners: Vec<std::net::TcpListener>,
+    desk: Desk,
+}
+
+struct Desk {
+    shared: Arc<Shared>,
+    handshakes: RefCell<Handshakes>,
+    seats: Semaphore,
+}
+
+impl Refuser {
+    pub fn bind(shared: Arc<Shared>, handshakes: Handshakes) -> Result<Self> {
+        let mut listeners =
+            vec![listen(Ipv4Addr::LOCALHOST.into()).context("cannot open the refuser's listener")?];
+        // A host may have no IPv6 at all.
+        listeners.extend(listen(Ipv6Addr::LOCALHOST.into()));
+        Ok(Self {
+            listeners,
+            desk: Desk {
+                shared,
+                handshakes: handshakes.into(),
+                seats: Semaphore::new(MOST_CLIENTS),
+            },
+        })
+    }
+
+    pub fn listeners(&self) -> &[std::net::TcpListener] {
+        &self.listeners
+    }
+
+    pub fn run(self) {
+        privileges::run_early();
+        let desk = Rc::new(self.desk);
+        LocalSet::new().block_on(&super::runtime().expect("a runtime can be made"), async {
+            for listener in self.listeners {
+                spawn_local(
+                    desk.clone().serve(TcpListener::from_std(listener).expect("it does not block")),
+                );
+            }
+            desk.shared.stopped.notified().await;
+            // The grant thread may have shed one more.
+            sleep(TO_CLOSE_FIRST).await;
+            let _ = timeout(TO_FINISH, desk.seats.acquire_many(MOST_CLIENTS as u32)).await;
+        });
+    }
+}
+
+/// Steered connections keep the address that they were sent to, wherever this is bound.
+fn listen(ip: IpAddr) -> io::Result<std::net::TcpListener> {
+    let address = SocketAddr::new(ip, 0);
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // They are on the database's port, and their leftovers must not keep it from restarting.
+    socket.set_reuse_address(true)?;
+    socket.set_freebind_v4(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}
+
+impl Desk {
+    async fn serve(self: Rc<Self>, listener: TcpListener) {
+        loop {
+            match listener.accept().await {
+                Ok((stream, client)) => drop(spawn_local(self.clone().refuse(stream, client))),
+                Err(_) => sleep(ACCEPT_RETRY).await,
+            }
+        }
+    }
+
+    async fn refuse(self: Rc<Self>, mut stream: TcpStream, client: SocketAddr) -> io::Result<()> {
+        let server = stream.local_addr()?;
+        if server.port() != self.shared.config.port() {
+            return Ok(());
+        }
+        // Or the next connection from the client's port would be steered here too.
+        if let Some(entry) =
+            self.handshakes.borrow().get(client, server).and_then(|id| self.shared.table.find(id))
+            && entry.state() == State::Steered
+        {
+            entry.shift(State::Free);
+        }
+
+        let Ok(_seat) = self.seats.try_acquire() else {
+            self.shared.shed.fetch_add(1, Relaxed);
+            return reset(&stream);
+        };
+        if let Ok(Ok(Some(cancel))) = timeout(TO_SPEAK, hear(&mut stream)).await {
+            return timeout(TO_SPEAK, self.forward(&cancel, server)).await?;
+        }
+        self.shared.shed.fetch_add(1, Relaxed);
+        stream.write_all(REFUSAL).await?;
+        close(stream).await
+    }
+
+    /// A CancelRequest is a new connection, and refusing it would keep the load up.
+    async fn forward(&self, cancel: &[u8], server: SocketAddr) -> io::Result<()> {
+        let socket = if server.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let mut from = server;
+        from.set_port(0);
+        socket.bind(from)?;
+        self.handshakes
+            .borrow_mut()
+            .bypass(socket.local_addr()?, server)
+            .map_err(io::Error::other)?;
+        let mut stream = socket.connect(server).await?;
+        stream.write_all(cancel).await?;
+        self.shared.cancels_forwarded.fetch_add(1, Relaxed);
+        // The client takes the close to mean that the server has acted on it.
+        stream.read(&mut [0]).await.map(drop)
+    }
+}
+
+/// Declines encryption until the client says what it wants. Gives a CancelRequest, whole.
+async fn hear(stream: &mut TcpStream) -> io::Result<Option<Vec<u8>>> {
+    let mut stream = BufReader::with_capacity(1024, stream);
+    loop {
+        let mut head = [0; 8];
+        stream.read_exact(&mut head).await?;
+        match Opening::parse(head) {
+            Opening::SslRequest | Opening::GssRequest => stream.write_all(b"N").await?,
+            Opening::CancelRequest(rest) => {
+                let mut cancel = head.to_vec();
+                cancel.resize(head.len() + rest, 0);
+                stream.read_exact(&mut cancel[head.len()..]).await?;
+                return Ok(Some(cancel));
+            }
+            Opening::Startup => return Ok(None),
+        }
+    }
+}
+
+/// Waits for the client's close, since a reset before it could eat the message. A reset after it
+/// leaves neither end in TIME_WAIT, where a storm would soon have put all of the client's ports.
+async fn close(mut stream: TcpStream) -> io::Result<()> {
+    if timeout(TO_CLOSE_FIRST, drain(&mut stream)).await.is_ok() {
+        return reset(&stream);
+    }
+    stream.shutdown().await?;
+    timeout(TO_CLOSE, drain(&mut stream)).await?
+}
+
+async fn drain(stream: &mut TcpStream) -> io::Result<()> {
+    tokio::io::copy(&mut stream.take(64 << 10), &mut tokio::io::sink()).await.map(drop)
+}
+
+/// Makes the close a reset.
+fn reset(stream: &TcpStream) -> io::Result<()> {
+    SockRef::from(stream).set_linger(Some(Duration::ZERO))
+}

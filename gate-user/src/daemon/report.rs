@@ -1,0 +1,147 @@
+//! Puts a gate's snapshot together from the grant thread's report and the table.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use gate_common::{
+    slots::Lane,
+    stats::{FailOpen, Histogram, Stats},
+};
+
+use super::gate::Shared;
+use crate::{
+    admission::{Gate, Harm},
+    snapshot::{Detail, Distribution, GateSnapshot, Hold},
+};
+
+/// What only the grant thread knows.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub parked: [u64; Lane::COUNT],
+    pub sojourn: Distribution,
+    lapses: u64,
+    limit: u32,
+    overloaded: bool,
+    database_silent: bool,
+    parking_requests: bool,
+    breaker: Option<Harm>,
+    drop_pace: (u32, Duration),
+    cpus: f64,
+    cpu_usage: f64,
+    stretch: f64,
+}
+
+impl Report {
+    pub fn update<T>(&mut self, gate: &Gate<T>, lapses: u64, now: Instant) {
+        let load = gate.load();
+        (self.cpus, self.cpu_usage, self.stretch) =
+            (load.cpus, load.usage().min(1.0), load.stretch());
+        self.lapses = lapses;
+        self.limit = gate.limit();
+        self.overloaded = gate.is_overloaded();
+        self.database_silent = gate.is_database_silent();
+        self.parking_requests = gate.is_parking_requests(now);
+        self.breaker = gate.breaker(now);
+        self.drop_pace = gate.drop_pace();
+    }
+
+    fn summary(&self, waiting_connections: u32, waiting_requests: u32) -> String {
+        if self.database_silent {
+            "Stepping aside, because the database does not accept new connections.".into()
+        } else if self.overloaded {
+            "Shedding new connections, because more arrive than the database can finish.".into()
+        } else if let Some(harm) = self.breaker {
+            format!("Parking is paused, because {harm}.")
+        } else if waiting_requests > 0 {
+            "Pacing requests, because more are ready than there are slots.".into()
+        } else if waiting_connections > 0 {
+            "Queueing a burst of new connections until slots are free.".into()
+        } else {
+            "Letting everything in, because there are slots for it.".into()
+        }
+    }
+}
+
+fn label(reason: FailOpen) -> &'static str {
+    match reason {
+        FailOpen::StaleHeartbeat => "stale_heartbeat",
+        FailOpen::RingFull => "ring_full",
+        FailOpen::TableFull => "table_full",
+        FailOpen::Unreplayable => "unreplayable",
+        FailOpen::LongestWait => "longest_wait",
+        FailOpen::ReplayMissed => "replay_missed",
+        FailOpen::DatabaseSilent => "database_silent",
+    }
+}
+
+impl Shared {
+    pub fn snapshot(&self) -> GateSnapshot {
+        let (report, detached) =
+            (self.report.lock().unwrap().clone(), self.detached.lock().unwrap().clone());
+        let table = &self.table;
+        let counts = Lane::ALL.map(|lane| table.slots(lane).count());
+        let waiters = counts.iter().map(|count| count.waiters).sum();
+        let waiting_connections = counts[Lane::Newcomers as usize].waiters;
+        let waiting_requests = waiters - waiting_connections;
+        let parked_connections = report.parked[Lane::Newcomers as usize];
+        let fail_open = FailOpen::ALL.map(|reason| {
+            (label(reason).into(), table.sum(|stats| &stats.fail_open[reason as usize]))
+        });
+        let fail_open = BTreeMap::from(fail_open);
+        let total =
+            |histogram: fn(&Stats) -> &Histogram| Distribution::total(table.rows().map(histogram));
+        let hold = total(|stats| &stats.hold);
+        let longest_hold = Duration::from_nanos(
+            table.rows().map(|stats| stats.longest_hold.get()).max().unwrap_or(0),
+        );
+
+        GateSnapshot {
+            name: self.config.name().into(),
+            port: self.config.port(),
+            protocol: "postgres".into(),
+            attached: detached.is_none(),
+            summary: match detached {
+                Some(trouble) => format!("Detached, because {trouble}."),
+                None => report.summary(waiting_connections, waiting_requests),
+            },
+            limit: report.limit,
+            holders: counts.iter().map(|count| count.holders).sum(),
+            waiters,
+            waiting_connections,
+            waiting_requests,
+            overloaded: report.overloaded,
+            parking_requests: report.parking_requests,
+            breaker: report.breaker.map(|harm| harm.to_string()),
+            offered: table.sum(|stats| &stats.offered),
+            shed: self.shed.load(Relaxed),
+            requests: table.sum(|stats| &stats.requests),
+            unreadable_requests: table.sum(|stats| &stats.unreadable_requests),
+            parked_connections,
+            parked_requests: report.parked.iter().sum::<u64>() - parked_connections,
+            cancels_forwarded: self.cancels_forwarded.load(Relaxed),
+            lapses: report.lapses,
+            fail_open: fail_open.values().sum(),
+            fail_open_by_reason: fail_open,
+            hold: Hold {
+                p95_seconds: hold.quantile(0.95).min(longest_hold).as_secs_f64(),
+                longest_seconds: longest_hold.as_secs_f64(),
+            },
+            cpus: report.cpus,
+            cpu_usage: report.cpu_usage,
+            stretch: report.stretch,
+            sched_source: self.sched_source,
+            detail: Detail {
+                breaker: report.breaker,
+                drop_count: report.drop_pace.0,
+                drop_interval: report.drop_pace.1,
+                sojourn: report.sojourn,
+                hold,
+                sched_latency: total(|stats| &stats.sched_latency),
+                accept_sojourn: total(|stats| &stats.accept_sojourn),
+            },
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Goes through the table for what no event announces: lapsed leases and missed replays.
+
+use std::time::Duration;
+
+use gate_common::{
+    record::{Awaits, State},
+    slots::Lane,
+    stats::{FailOpen, Stats},
+    table::{Entry, STEER_FOR},
+    word::Word,
+};
+
+use crate::{
+    admission::{Arrivals, Finished, Gate, Holder, Lapse, Load, Observation},
+    kernel::{clock::Now, table::SharedTable, task},
+};
+
+/// A replay normally arrives within the call that sends it.
+const REPLAY_MISSED_AFTER: Duration = Duration::from_millis(200);
+/// By then a lapsed holder is a long query like any other, or its connection was never accepted.
+const FORGET_LAPSED_AFTER: Duration = Duration::from_secs(30);
+/// Bounds the reads of `/proc` in one sweep. Holders beyond it count as awake.
+const MOST_LOOKUPS: u32 = 256;
+
+pub struct Sweeper {
+    table: SharedTable,
+    lapses: u64,
+    /// The kernel side's counters at the last observation.
+    arrivals: [u64; 2],
+    finished: [[u64; 3]; Lane::COUNT],
+}
+
+impl Sweeper {
+    pub fn new(table: SharedTable) -> Self {
+        Self { table, lapses: 0, arrivals: [0; _], finished: [[0; _]; _] }
+    }
+
+    pub fn lapses(&self) -> u64 {
+        self.lapses
+    }
+
+    pub fn missed<T>(&self, entry: &Entry, gate: &mut Gate<T>, now: Now) {
+        if entry.shift(State::Free) {
+            self.table.stats(0).failed_open(FailOpen::ReplayMissed);
+            gate.replay_missed(now.instant);
+        }
+    }
+
+    /// Frees the slots that should not count any more.
+    pub fn sweep<T>(&mut self, gate: &mut Gate<T>, now: Now) {
+        let mut lookups = 0;
+        for entry in self.table.entries() {
+            let age = now.since(entry.record.since());
+            match entry.state() {
+                State::Holding => {
+                    let to = match judge(&entry, gate, &mut lookups, now) {
+                        Some(Lapse::Asleep) => State::Free,
+                        Some(Lapse::Expired) => State::Lapsed,
+                        None => continue,
+                    };
+                    self.lapses += u64::from(entry.lapse(to, self.table.stats(0), now.stamp));
+                }
+                State::Granted | State::Shed if age >= REPLAY_MISSED_AFTER => {
+                    self.missed(&entry, gate, now)
+                }
+                State::Steered if age >= STEER_FOR.duration() => drop(entry.shift(State::Free)),
+                _ => {}
+            }
+        }
+    }
+
+    /// Sweeps, and gathers what has happened since the last call.
+    pub fn observe<T>(&mut self, gate: &mut Gate<T>, load: Load, now: Now) -> Observation {
+        // Counted first, because those that the sweep lapses did use their slots during this tick.
+        let holders = Lane::ALL.map(|lane| self.table.slots(lane).count().holders);
+        let lapsed_newcomers = self.count_lapsed_newcomers(gate, now);
+        self.sweep(gate, now);
+
+        let grown = |last: &mut u64, counter: &dyn Fn(&Stats) -> &Word| {
+            let total = self.table.sum(counter);
+            total - std::mem::replace(last, total)
+        };
+        let [offered, established] = &mut self.arrivals;
+        let arrivals = Arrivals {
+            offered: grown(offered, &|s| &s.offered),
+            established: grown(established, &|s| &s.established),
+        };
+        let finished = std::array::from_fn(|lane| {
+            let [count, held, cpu] = &mut self.finished[lane];
+            Finished {
+                count: grown(count, &|s| &s.finished[lane].count),
+                held: Duration::from_nanos(grown(held, &|s| &s.finished[lane].nanos)),
+                cpu: Duration::from_nanos(grown(cpu, &|s| &s.finished[lane].cpu_nanos)),
+            }
+        });
+        Observation {
+            load,
+            arrivals,
+            finished,
+            holders,
+            lapsed_newcomers,
+            silence: self.table.silence(now.stamp).duration(),
+        }
+    }
+
+    /// Also forgets lapsed holders that have stopped working.
+    fn count_lapsed_newcomers<T>(&self, gate: &Gate<T>, now: Now) -> u32 {
+        let (mut count, mut lookups) = (0, 0);
+        for entry in self.table.entries().filter(|entry| entry.state() == State::Lapsed) {
+            if now.since(entry.record.since()) >= FORGET_LAPSED_AFTER
+                || judge(&entry, gate, &mut lookups, now) == Some(Lapse::Asleep)
+            {
+                entry.shift(State::Free);
+            } else if entry.lane() == Lane::Newcomers {
+                count += 1;
+            }
+        }
+        count
+    }
+}
+
+fn judge<T>(entry: &Entry, gate: &Gate<T>, lookups: &mut u32, now: Now) -> Option<Lapse> {
+    let record = entry.record;
+    let holder = Holder {
+        lane: entry.lane(),
+        held: now.since(record.since()),
+        quiet: now.since(record.active()),
+    };
+    gate.judge(holder, || match record.awaits() {
+        Awaits::Client => true,
+        Awaits::Server { pid } => {
+            *lookups += 1;
+            *lookups <= MOST_LOOKUPS && pid.is_some_and(task::is_asleep)
+        }
+    })
+}

@@ -1,0 +1,149 @@
+//! Finds the server behind a port: its listeners, its process and its cgroups.
+
+use std::io::Read;
+
+use anyhow::{Context, Result, bail};
+use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla as _};
+use netlink_packet_sock_diag::{
+    SockDiagMessage,
+    constants::{AF_INET, AF_INET6, IPPROTO_TCP},
+    inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags},
+};
+use nix::{
+    libc,
+    sched::{CpuSet, sched_getaffinity},
+    unistd::Pid,
+};
+use procfs::process::{FDTarget, Process};
+use socket2::{Domain, Socket, Type};
+
+use super::cgroup::{Cgroup, Mounts};
+
+const INET_DIAG_CGROUP_ID: u16 = 21;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listener {
+    inode: u64,
+    cgroup_id: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Server {
+    pub listeners: Vec<Listener>,
+    /// A socket stays in the cgroup that it was made in, which under socket activation is not
+    /// that of the server's tasks.
+    pub socket_cgroups: Vec<Cgroup>,
+    pub task_cgroup: Cgroup,
+    pub pid: i32,
+}
+
+/// The TCP listeners on a port, in the calling thread's network namespace.
+pub fn listeners(port: u16) -> Result<Vec<Listener>> {
+    let socket = Socket::new(
+        Domain::from(libc::AF_NETLINK),
+        Type::DGRAM,
+        Some(libc::NETLINK_SOCK_DIAG.into()),
+    )?;
+    let mut found = Vec::new();
+    for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+        let request = InetRequest {
+            family,
+            protocol: IPPROTO_TCP,
+            extensions: ExtensionFlags::empty(),
+            states: StateFlags::LISTEN,
+            socket_id: SocketId { source_port: port, ..socket_id },
+        };
+        for response in dump(&socket, request).context("cannot list the listening sockets")? {
+            found.extend(listener(&response));
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+fn listener(response: &InetResponse) -> Option<Listener> {
+    let mut id = [0; 8];
+    response
+        .nlas
+        .iter()
+        .find(|nla| nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == 8)?
+        .emit_value(&mut id);
+    Some(Listener { inode: response.header.inode.into(), cgroup_id: u64::from_ne_bytes(id) })
+}
+
+fn dump(mut socket: &Socket, request: InetRequest) -> Result<Vec<InetResponse>> {
+    let mut message = NetlinkMessage::from(SockDiagMessage::InetRequest(request));
+    message.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+    message.finalize();
+    let mut buffer = vec![0; 32 << 10];
+    message.serialize(&mut buffer);
+    socket.send(&buffer[..message.buffer_len()])?;
+
+    let mut responses = Vec::new();
+    loop {
+        let size = socket.read(&mut buffer)?;
+        let mut rest = &buffer[..size];
+        while !rest.is_empty() {
+            let message = NetlinkMessage::deserialize(rest)?;
+            rest =
+                rest.get(message.header.length.next_multiple_of(4) as usize..).unwrap_or_default();
+            match message.payload {
+                NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => {
+                    responses.push(*response)
+                }
+                NetlinkPayload::Error(error) => bail!(error.to_io()),
+                _ => return Ok(responses),
+            }
+        }
+    }
+}
+
+impl Server {
+    pub fn behind(listeners: Vec<Listener>, mounts: &Mounts) -> Result<Self> {
+        let process = owner(&listeners)
+            .context("cannot see the process that listens; run the daemon on the host")?;
+        let mut socket_cgroups = Vec::new();
+        for listener in &listeners {
+            let cgroup = mounts.by_id(listener.cgroup_id);
+            socket_cgroups.push(
+                cgroup.context("cannot see the listener's cgroup; run the daemon on the host")?,
+            );
+        }
+        // Hooks are inherited, and a socket must not meet them twice.
+        socket_cgroups.sort_by(|a, b| a.dir.cmp(&b.dir));
+        socket_cgroups.dedup_by(|inner, outer| inner.dir.starts_with(&outer.dir));
+        Ok(Self { listeners, socket_cgroups, task_cgroup: mounts.of(&process)?, pid: process.pid })
+    }
+
+    /// Whether it is still this process, in this cgroup, that serves these listeners.
+    pub fn is_current(&self, listeners: &[Listener], mounts: &Mounts) -> bool {
+        let cgroup = Process::new(self.pid).ok().and_then(|process| mounts.of(&process).ok());
+        self.listeners == listeners && cgroup.as_ref() == Some(&self.task_cgroup)
+    }
+
+    /// The CPUs that the server may really use. Its affinity reflects its cpuset.
+    pub fn cpus(&self, mounts: &Mounts) -> Result<f64> {
+        let allowed = sched_getaffinity(Pid::from_raw(self.pid))?;
+        let count =
+            (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).count() as f64;
+        Ok(mounts.quota(&Process::new(self.pid)?).map_or(count, |quota| quota.min(count)))
+    }
+}
+
+/// The oldest process that has one of the listeners open. A service manager holds its services'
+/// sockets too, so it comes last.
+fn owner(listeners: &[Listener]) -> Option<Process> {
+    let listens = |process: &Process| {
+        let mut descriptors = process.fd().into_iter().flatten().flatten();
+        descriptors.any(|fd| {
+            listeners.iter().any(|listener| fd.target == FDTarget::Socket(listener.inode))
+        })
+    };
+    let mut processes: Vec<_> = procfs::process::all_processes()
+        .ok()?
+        .filter_map(|process| process.ok()?.stat().ok())
+        .map(|stat| (stat.comm == "systemd", stat.starttime, stat.pid))
+        .collect();
+    processes.sort_unstable();
+    processes.into_iter().filter_map(|(.., pid)| Process::new(pid).ok()).find(listens)
+}

@@ -1,0 +1,253 @@
+//! Loads one gate's programs and attaches them. Nothing is pinned: they go when the daemon does.
+
+use std::{
+    any::Any,
+    fs::File,
+    net::TcpListener,
+    os::fd::{AsRawFd, OwnedFd},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::{
+    Btf, Ebpf, EbpfLoader,
+    maps::{CgroupArray, Map, SockMap},
+    programs::{
+        BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSock,
+        CgroupSockAddr, Program, ProgramError, SkLookup, SockOps,
+    },
+};
+use aya_log::EbpfLogger;
+use gate_common::{
+    abi::{REFUSER_V4, REFUSER_V6, Settings},
+    wire::Protocol,
+};
+use libbpf_rs::libbpf_sys as sys;
+use nix::libc;
+
+use super::{
+    btf,
+    cgroup::Cgroup,
+    discover::Server,
+    table::{Events, Handshakes, SharedTable},
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/gate.bpf.o"));
+
+const TRACEPOINTS: [&str; 3] = ["sched_switch", "sched_wakeup", "sched_wakeup_new"];
+/// The programs of a cgroup, and their hooks. Those that take slots come after those that free them.
+const CGROUP_HOOKS: [(&str, sys::bpf_attach_type); 6] = [
+    ("close", sys::BPF_CGROUP_INET_SOCK_RELEASE),
+    ("egress", sys::BPF_CGROUP_INET_EGRESS),
+    ("accept4", sys::BPF_CGROUP_INET4_GETPEERNAME),
+    ("accept6", sys::BPF_CGROUP_INET6_GETPEERNAME),
+    ("established", sys::BPF_CGROUP_SOCK_OPS),
+    ("ingress", sys::BPF_CGROUP_INET_INGRESS),
+];
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Constants(Settings);
+
+// SAFETY: the settings are made of integers only, with no padding.
+unsafe impl aya::Pod for Constants {}
+
+/// One gate's programs, in the kernel.
+pub struct Hooks {
+    ebpf: Ebpf,
+    log: EbpfLogger<&'static dyn log::Log>,
+}
+
+/// Programs stay attached for as long as this is kept.
+#[derive(Default)]
+pub struct Links(Vec<Box<dyn Any + Send>>);
+
+/// The maps that the daemon's threads work with.
+pub struct Maps {
+    pub table: SharedTable,
+    pub events: Events,
+    pub handshakes: Handshakes,
+}
+
+/// Attaches a program of the given type, and keeps its link.
+macro_rules! attach {
+    ($links:expr, $program:expr, $type:ty $(, $argument:expr)*) => {{
+        let program: &mut $type = $program.try_into()?;
+        let id = program.attach($($argument),*)?;
+        $links.0.push(Box::new(program.take_link(id)?));
+    }};
+}
+
+impl Hooks {
+    /// Loads the programs for a port of the calling thread's network namespace.
+    pub fn load(port: u16, protocol: Protocol) -> Result<(Self, Maps)> {
+        let settings = Settings {
+            netns_cookie: netns_cookie()?,
+            port: port.into(),
+            protocol: protocol as u32,
+            offsets: btf::offsets()?,
+        };
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("SETTINGS", &Constants(settings), true)
+            .load(OBJECT)
+            .context("the kernel refused the gate's maps")?;
+        for (name, program) in ebpf.programs_mut() {
+            match program {
+                Program::CgroupSkb(program) => program.load(),
+                Program::CgroupSock(program) => program.load(),
+                Program::CgroupSockAddr(program) => program.load(),
+                Program::SockOps(program) => program.load(),
+                Program::SkLookup(program) => program.load(),
+                _ => Ok(()),
+            }
+            .map_err(|error| refused(name, error))?;
+        }
+        let mut hooks = Self { log: EbpfLogger::init(&mut ebpf)?, ebpf };
+        let Some(Map::Array(table)) = hooks.ebpf.map("TABLE") else {
+            bail!("the programs have no table")
+        };
+        let maps = Maps {
+            table: SharedTable::map(table)?,
+            events: Events(hooks.take_map("EVENTS")?.try_into()?),
+            handshakes: Handshakes::new(hooks.take_map("HANDSHAKES")?)?,
+        };
+        Ok((hooks, maps))
+    }
+
+    /// Writes what the programs have logged to the daemon's log.
+    pub fn flush_log(&mut self) {
+        self.log.flush();
+    }
+
+    /// Starts measuring scheduler latency. It fails where tracing is not allowed.
+    pub fn trace_scheduler(&mut self) -> Result<Links> {
+        let (btf, mut links) = (Btf::from_sys_fs()?, Links::default());
+        for name in TRACEPOINTS {
+            let program: &mut BtfTracePoint = self.program(name)?.try_into()?;
+            program.load(name, &btf).map_err(|error| refused(name, error))?;
+            attach!(links, self.program(name)?, BtfTracePoint);
+        }
+        Ok(links)
+    }
+
+    /// Starts steering shed connections to these listeners.
+    pub fn steer_to(&mut self, refusers: &[TcpListener]) -> Result<Links> {
+        let mut map = SockMap::try_from(
+            self.ebpf.map_mut("REFUSERS").context("the programs have no refusers")?,
+        )?;
+        for refuser in refusers {
+            map.set(
+                if refuser.local_addr()?.is_ipv4() { REFUSER_V4 } else { REFUSER_V6 },
+                refuser,
+                0,
+            )?;
+        }
+        let mut links = Links::default();
+        attach!(links, self.program("lookup")?, SkLookup, File::open("/proc/thread-self/ns/net")?);
+        Ok(links)
+    }
+
+    pub fn attach(&mut self, server: &Server) -> Result<Links> {
+        let mut tasks = CgroupArray::try_from(
+            self.ebpf.map_mut("CGROUP").context("the programs have no cgroup")?,
+        )?;
+        tasks.set(0, server.task_cgroup.open()?, 0)?;
+        let mut links = Links::default();
+        for cgroup in &server.socket_cgroups {
+            for (name, hook) in CGROUP_HOOKS {
+                ensure_nothing_is_overridden(cgroup, hook)?;
+                self.attach_to(cgroup, name, &mut links).with_context(|| {
+                    format!("cannot attach the {name} program to {}", cgroup.dir.display())
+                })?;
+            }
+        }
+        Ok(links)
+    }
+
+    fn attach_to(&mut self, cgroup: &Cgroup, name: &str, links: &mut Links) -> Result<()> {
+        // A link shares its hook with other programs by nature, and takes no flags.
+        let (cgroup, mode) = (cgroup.open()?, CgroupAttachMode::Single);
+        let program = self.program(name)?;
+        match name {
+            "ingress" => {
+                attach!(links, program, CgroupSkb, cgroup, CgroupSkbAttachType::Ingress, mode)
+            }
+            "egress" => {
+                attach!(links, program, CgroupSkb, cgroup, CgroupSkbAttachType::Egress, mode)
+            }
+            "established" => attach!(links, program, SockOps, cgroup, mode),
+            "close" => attach!(links, program, CgroupSock, cgroup, mode),
+            _ => attach!(links, program, CgroupSockAddr, cgroup, mode),
+        }
+        Ok(())
+    }
+
+    fn program(&mut self, name: &str) -> Result<&mut Program> {
+        self.ebpf.program_mut(name).with_context(|| format!("there is no program {name}"))
+    }
+
+    fn take_map(&mut self, name: &str) -> Result<Map> {
+        self.ebpf.take_map(name).with_context(|| format!("there is no map {name}"))
+    }
+}
+
+/// The verifier's log runs to thousands of lines, and its verdict is at the end.
+fn refused(name: &str, error: ProgramError) -> anyhow::Error {
+    let reason = match error {
+        ProgramError::LoadError { io_error, verifier_log } => {
+            let log = verifier_log.to_string();
+            tracing::debug!("{log}");
+            let verdict = log.lines().rfind(|line| {
+                !["processed ", "verification ", "stack depth"]
+                    .iter()
+                    .any(|tail| line.starts_with(tail))
+            });
+            format!("{io_error} {}", verdict.unwrap_or_default())
+        }
+        other => format!("{:#}", anyhow::Error::from(other)),
+    };
+    anyhow::anyhow!("the kernel refused the {name} program: {}", reason.trim())
+}
+
+fn netns_cookie() -> Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket = OwnedFd::from(std::os::unix::net::UnixDatagram::unbound()?);
+    let (mut cookie, mut size) = (0u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: the value and its size are valid for writes during the call.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &mut size,
+        )
+    };
+    nix::errno::Errno::result(status).context("cannot identify the network namespace")?;
+    Ok(cookie)
+}
+
+/// A program that an ancestor attached with `BPF_F_ALLOW_OVERRIDE` stops running for a cgroup
+/// that gets one of its own, and it may well be a firewall.
+fn ensure_nothing_is_overridden(cgroup: &Cgroup, hook: sys::bpf_attach_type) -> Result<()> {
+    for dir in cgroup.dir.ancestors().skip(1).take_while(|dir| dir.join("cgroup.procs").exists()) {
+        let (ancestor, mut flags, mut count) = (File::open(dir)?, 0, 0);
+        // SAFETY: the two results are valid for writes, and with a count of zero no ids are written.
+        let status = unsafe {
+            sys::bpf_prog_query(
+                ancestor.as_raw_fd(),
+                hook,
+                0,
+                &mut flags,
+                std::ptr::null_mut(),
+                &mut count,
+            )
+        };
+        ensure!(
+            status != 0 || count == 0 || flags & sys::BPF_F_ALLOW_OVERRIDE == 0,
+            "the gate would displace an eBPF program of {}; attach that one with BPF_F_ALLOW_MULTI",
+            dir.display()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,14 @@
+//! Everything that talks to the kernel, and all of the daemon's unsafe code.
+
+mod btf;
+pub mod cgroup;
+pub mod clock;
+mod conntrack;
+pub mod discover;
+pub mod load;
+mod packet;
+pub mod privileges;
+pub mod replay;
+pub mod sched;
+pub mod table;
+pub mod task;

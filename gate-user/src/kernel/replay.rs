@@ -1,0 +1,80 @@
+//! Puts a parked packet back. It crosses the firewall's output chain, and arrives on `lo`.
+
+use std::{
+    io,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use nix::libc;
+use socket2::{Domain, Socket, Type};
+
+use super::conntrack::Conntrack;
+pub use super::packet::Packet;
+
+/// The payloads to try in turn: whole, then for Ethernet's MTU, then for any.
+const PIECES: [usize; 3] = [u16::MAX as usize, 1380, 400];
+const RECHECK_CONNTRACK: Duration = Duration::from_millis(100);
+
+pub struct Replayer {
+    v4: Socket,
+    /// A host may have no IPv6 at all.
+    v6: Option<Socket>,
+    conntrack: Option<Conntrack>,
+    conntrack_checked: Option<Instant>,
+}
+
+impl Replayer {
+    /// Opens raw sockets in the calling thread's network namespace.
+    pub fn open() -> Result<Self> {
+        let raw = |domain| {
+            let socket =
+                Socket::new(domain, Type::RAW.nonblocking(), Some(libc::IPPROTO_RAW.into()))?;
+            // A replay is charged to this socket until the database has read it.
+            nix::sys::socket::setsockopt(
+                &socket,
+                nix::sys::socket::sockopt::SndBufForce,
+                &(64 << 20),
+            )?;
+            io::Result::Ok(socket)
+        };
+        let v4 = raw(Domain::IPV4).context("cannot open a raw socket")?;
+        Ok(Self { v4, v6: raw(Domain::IPV6).ok(), conntrack: None, conntrack_checked: None })
+    }
+
+    /// `interface` is the one that the packet came in on. Success means sent, not delivered.
+    pub fn replay(&mut self, mut packet: Packet, interface: u32, now: Instant) -> io::Result<()> {
+        let mut to = SocketAddr::new(packet.server().ip(), 0);
+        if let SocketAddr::V6(to) = &mut to
+            && to.ip().is_unicast_link_local()
+        {
+            to.set_scope_id(interface);
+        }
+        if let Some((client, server)) =
+            self.conntrack(now).and_then(|c| c.original(packet.client(), packet.server()))
+        {
+            packet.readdress(client, server);
+        }
+        let socket = if to.is_ipv4() {
+            &self.v4
+        } else {
+            self.v6.as_ref().ok_or(io::ErrorKind::Unsupported)?
+        };
+        let mut results = PIECES.iter().map(|&most| {
+            packet.pieces(most).try_for_each(|piece| socket.send_to(&piece, &to.into()).map(drop))
+        });
+        let too_large = io::Error::from_raw_os_error(libc::EMSGSIZE);
+        results.find(|result| !matches!(result, Err(error) if error.raw_os_error() == too_large.raw_os_error())).unwrap_or(Err(too_large))
+    }
+
+    fn conntrack(&mut self, now: Instant) -> Option<&mut Conntrack> {
+        if self.conntrack.is_none()
+            && self.conntrack_checked.is_none_or(|at| now - at >= RECHECK_CONNTRACK)
+        {
+            self.conntrack_checked = Some(now);
+            self.conntrack = Conntrack::is_in_use().then(Conntrack::open).and_then(Result::ok);
+        }
+        self.conntrack.as_mut()
+    }
+}

@@ -1,0 +1,138 @@
+//! The daemon's view of the maps that it shares with the programs.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    num::NonZeroUsize,
+    ops::Deref,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    ptr::NonNull,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, Map, MapData, RingBuf};
+use gate_common::{
+    abi::Parked,
+    record::RecordId,
+    segment::{Tuple, mapped},
+    stats::Stats,
+    table::{STATS_ROWS, Table},
+    word::Word,
+};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+/// The table, mapped into the daemon, so that reading or changing it takes no system call.
+#[derive(Clone)]
+pub struct SharedTable(Arc<Mapping>);
+
+struct Mapping {
+    table: NonNull<Table>,
+    rows: u32,
+}
+
+// SAFETY: the mapping belongs to no thread, and a table is made of atomics only.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that was mapped, and nothing borrows from it any more.
+        let _ = unsafe { munmap(self.table.cast(), size_of::<Table>()) };
+    }
+}
+
+impl Deref for SharedTable {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        // SAFETY: the mapping is page-aligned, as large as a table and alive; any bits are valid.
+        unsafe { self.0.table.as_ref() }
+    }
+}
+
+impl SharedTable {
+    pub(super) fn map(map: &MapData) -> Result<Self> {
+        let size = NonZeroUsize::new(size_of::<Table>()).expect("a table has fields");
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so no memory in use is affected.
+        let address =
+            unsafe { mmap(None, size, access, MapFlags::MAP_SHARED, map.fd().as_fd(), 0) };
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let table = address.context("cannot map the table")?.cast();
+        Ok(Self(Arc::new(Mapping { table, rows: cpus.min(STATS_ROWS) as u32 })))
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &Stats> {
+        (0..self.0.rows).map(|cpu| self.stats(cpu))
+    }
+
+    /// A counter's total over all CPUs.
+    pub fn sum(&self, counter: impl Fn(&Stats) -> &Word) -> u64 {
+        self.rows().map(|stats| counter(stats).get()).sum()
+    }
+}
+
+/// The ring of parked packets and wake-ups.
+pub struct Events(pub(super) RingBuf<MapData>);
+
+impl Events {
+    /// Reads up to `most` events, and hands over the parked packets. False if there are more.
+    pub fn drain(&mut self, most: usize, mut parked: impl FnMut(Parked, &[u8])) -> bool {
+        for _ in 0..most {
+            let Some(event) = self.0.next() else { return true };
+            if let Some((head, packet)) = event.split_at_checked(size_of::<Parked>()) {
+                // SAFETY: `head` is as long as a `Parked`, which is made of integers only.
+                let head = unsafe { head.as_ptr().cast::<Parked>().read_unaligned() };
+                parked(head, &packet[..head.size as usize]);
+            }
+        }
+        false
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the ring owns the descriptor, and outlives the borrow.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Key(Tuple);
+
+// SAFETY: a tuple is made of integers only, with no padding.
+unsafe impl aya::Pod for Key {}
+
+impl Key {
+    fn new(client: SocketAddr, server: SocketAddr) -> Self {
+        let octets = |address: SocketAddr| match address.ip() {
+            IpAddr::V4(ip) => mapped(ip.octets()),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        Self(Tuple {
+            client: octets(client),
+            server: octets(server),
+            client_port: client.port().into(),
+        })
+    }
+}
+
+/// The records of connections that have no socket yet, by tuple.
+pub struct Handshakes(HashMap<MapData, Key, u64>);
+
+impl Handshakes {
+    pub(super) fn new(map: Map) -> Result<Self> {
+        Ok(Self(map.try_into()?))
+    }
+
+    pub fn get(&self, client: SocketAddr, server: SocketAddr) -> Option<RecordId> {
+        self.0.get(&Key::new(client, server), 0).ok().map(RecordId)
+    }
+
+    /// Lets one connection of the daemon's own through the gate.
+    pub fn bypass(&mut self, client: SocketAddr, server: SocketAddr) -> Result<()> {
+        Ok(self.0.insert(Key::new(client, server), RecordId::BYPASS.0, 0)?)
+    }
+}

@@ -1,0 +1,188 @@
+//! A [`Snapshot`] as OpenMetrics text.
+
+use std::fmt;
+
+use gate_common::stats::Histogram;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text},
+    metrics::MetricType,
+    registry::Registry,
+};
+
+use crate::{
+    admission::Harm,
+    snapshot::{Distribution, GateSnapshot, Snapshot},
+};
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub fn render(snapshot: Snapshot) -> String {
+    let (mut registry, mut output) = (Registry::default(), String::new());
+    registry.register_collector(Box::new(snapshot));
+    text::encode(&mut output, &registry).expect("writing to a string cannot fail");
+    output
+}
+
+enum Value<'s> {
+    Gauge(f64),
+    Counter(u64),
+    Histogram(&'s Distribution),
+}
+
+/// A value, and its label beside `gate`, if it has one.
+type Series<'s> = (Option<(&'static str, &'s str)>, Value<'s>);
+
+struct Metric {
+    name: &'static str,
+    help: &'static str,
+    series: fn(&GateSnapshot) -> Vec<Series<'_>>,
+}
+
+fn gauge<'s>(value: impl Into<f64>) -> Vec<Series<'s>> {
+    vec![(None, Value::Gauge(value.into()))]
+}
+
+fn counter<'s>(value: u64) -> Vec<Series<'s>> {
+    vec![(None, Value::Counter(value))]
+}
+
+fn histogram(value: &Distribution) -> Vec<Series<'_>> {
+    vec![(None, Value::Histogram(value))]
+}
+
+fn by_class(value: Value) -> Vec<Series> {
+    vec![(Some(("class", "default")), value)]
+}
+
+const fn metric(
+    name: &'static str,
+    help: &'static str,
+    series: fn(&GateSnapshot) -> Vec<Series<'_>>,
+) -> Metric {
+    Metric { name, help, series }
+}
+
+const METRICS: &[Metric] = &[
+    metric("attached", "Whether the gate is attached to its database", |gate| gauge(gate.attached)),
+    metric("limit", "How many may hold a slot in each lane", |gate| gauge(gate.limit)),
+    metric("holders", "Connections that hold a slot", |gate| gauge(gate.holders)),
+    metric("waiters", "New connections and requests that wait for a slot", |gate| {
+        gauge(gate.waiters)
+    }),
+    metric("overloaded", "Whether the gate is shedding new connections", |gate| {
+        gauge(gate.overloaded)
+    }),
+    metric("parking_requests", "Whether requests wait for a slot", |gate| {
+        gauge(gate.parking_requests)
+    }),
+    metric("breaker_open", "Whether parking has stopped because it did harm", |gate| {
+        let open = |harm| Value::Gauge((gate.detail.breaker == Some(harm)).into());
+        Harm::ALL.into_iter().map(|harm| (Some(("reason", harm.label())), open(harm))).collect()
+    }),
+    metric("offered", "New connections", |gate| by_class(Value::Counter(gate.offered))),
+    metric("shed", "New connections that were refused", |gate| by_class(Value::Counter(gate.shed))),
+    metric("requests", "Requests on open connections", |gate| counter(gate.requests)),
+    metric(
+        "unreadable_requests",
+        "Requests on connections whose replies the gate cannot read",
+        |gate| counter(gate.unreadable_requests),
+    ),
+    metric("parked", "New connections and requests that had to wait", |gate| {
+        let kinds = [("connection", gate.parked_connections), ("request", gate.parked_requests)];
+        kinds
+            .into_iter()
+            .map(|(kind, count)| (Some(("kind", kind)), Value::Counter(count)))
+            .collect()
+    }),
+    metric("cancels_forwarded", "Cancel requests that were shed, and passed on", |gate| {
+        counter(gate.cancels_forwarded)
+    }),
+    metric("lapses", "Holders that stopped counting before they were done", |gate| {
+        counter(gate.lapses)
+    }),
+    metric("fail_open", "Times that the gate let in what should have waited", |gate| {
+        let reasons = gate.fail_open_by_reason.iter();
+        reasons
+            .map(|(reason, count)| (Some(("reason", reason.as_str())), Value::Counter(*count)))
+            .collect()
+    }),
+    metric("cpus", "The CPUs that the database may use", |gate| gauge(gate.cpus)),
+    metric("stretch", "How many times longer work takes for waiting on the CPUs", |gate| {
+        gauge(gate.stretch)
+    }),
+    metric("drop_count", "CoDel's count", |gate| gauge(gate.detail.drop_count)),
+    metric("drop_interval_seconds", "CoDel's time between drops", |gate| {
+        gauge(gate.detail.drop_interval.as_secs_f64())
+    }),
+    metric("sojourn_seconds", "How long waiters waited to be let in", |gate| {
+        by_class(Value::Histogram(&gate.detail.sojourn))
+    }),
+    metric("hold_seconds", "How long holders held their slots", |gate| {
+        histogram(&gate.detail.hold)
+    }),
+    metric("sched_latency_seconds", "How long the database's tasks waited for a CPU", |gate| {
+        histogram(&gate.detail.sched_latency)
+    }),
+    metric(
+        "accept_sojourn_seconds",
+        "How long established connections waited to be accepted",
+        |gate| histogram(&gate.detail.accept_sojourn),
+    ),
+];
+
+impl Collector for Snapshot {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for metric in METRICS {
+            let series = self.gates.iter().flat_map(|gate| {
+                (metric.series)(gate).into_iter().map(move |series| (gate, series))
+            });
+            let mut series = series.peekable();
+            let Some((_, (_, first))) = series.peek() else { continue };
+            let name = format!("dbweir_{}", metric.name);
+            let mut family =
+                encoder.encode_descriptor(&name, metric.help, None, first.metric_type())?;
+            for (gate, (label, value)) in series {
+                let labels = [("gate", gate.name.as_str())].into_iter().chain(label);
+                let labels: Vec<_> = labels.map(|(key, value)| (key, escape(value))).collect();
+                value.encode(family.encode_family(&labels)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The encoder writes label values as they are.
+fn escape(value: &str) -> String {
+    value.replace('\\', "\\\\").replace('"', "\\\"")
+}
+
+impl Value<'_> {
+    fn metric_type(&self) -> MetricType {
+        match self {
+            Self::Gauge(_) => MetricType::Gauge,
+            Self::Counter(_) => MetricType::Counter,
+            Self::Histogram(_) => MetricType::Histogram,
+        }
+    }
+
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        match self {
+            Self::Gauge(value) if value.fract() == 0.0 => encoder.encode_gauge(&(*value as i64)),
+            Self::Gauge(value) => encoder.encode_gauge(value),
+            Self::Counter(value) => encoder.encode_counter::<NoLabelSet, _, u64>(value, None),
+            Self::Histogram(distribution) => {
+                // The encoder writes `f64::MAX` as `+Inf`.
+                let bounds = (0..Histogram::BUCKETS - 1)
+                    .map(|bucket| Histogram::bound(bucket).duration().as_secs_f64());
+                let buckets: Vec<_> = bounds.chain([f64::MAX]).zip(distribution.counts).collect();
+                encoder.encode_histogram::<NoLabelSet>(
+                    distribution.sum.as_secs_f64(),
+                    distribution.count(),
+                    &buckets,
+                    None,
+                )
+            }
+        }
+    }
+}

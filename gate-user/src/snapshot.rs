@@ -1,0 +1,130 @@
+//! Everything that the daemon reports. `status`, the log and `/metrics` all read this.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use gate_common::{stats::Histogram, time::Nanos};
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::sched::Source;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub version: String,
+    pub gates: Vec<GateSnapshot>,
+}
+
+/// Counts run from the daemon's start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GateSnapshot {
+    pub name: String,
+    pub port: u16,
+    pub protocol: String,
+    pub attached: bool,
+    /// What the gate is doing and why, in one sentence.
+    pub summary: String,
+    pub limit: u32,
+    pub holders: u32,
+    pub waiters: u32,
+    pub waiting_connections: u32,
+    pub waiting_requests: u32,
+    pub overloaded: bool,
+    pub parking_requests: bool,
+    /// Why parking has stopped, if it has.
+    pub breaker: Option<String>,
+    pub offered: u64,
+    pub shed: u64,
+    pub requests: u64,
+    pub unreadable_requests: u64,
+    pub parked_connections: u64,
+    pub parked_requests: u64,
+    pub cancels_forwarded: u64,
+    pub lapses: u64,
+    pub fail_open: u64,
+    pub fail_open_by_reason: BTreeMap<String, u64>,
+    pub hold: Hold,
+    pub cpus: f64,
+    pub cpu_usage: f64,
+    pub stretch: f64,
+    pub sched_source: Source,
+    /// For `/metrics` only.
+    #[serde(skip)]
+    pub detail: Detail,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Hold {
+    pub p95_seconds: f64,
+    pub longest_seconds: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Detail {
+    pub breaker: Option<crate::admission::Harm>,
+    pub drop_count: u32,
+    pub drop_interval: Duration,
+    pub sojourn: Distribution,
+    pub hold: Distribution,
+    pub sched_latency: Distribution,
+    pub accept_sojourn: Distribution,
+}
+
+/// Durations, in the buckets of the kernel side's [`Histogram`].
+#[derive(Clone, Copy, Debug)]
+pub struct Distribution {
+    pub counts: [u64; Histogram::BUCKETS],
+    pub sum: Duration,
+}
+
+impl Default for Distribution {
+    fn default() -> Self {
+        Self { counts: [0; _], sum: Duration::ZERO }
+    }
+}
+
+impl Distribution {
+    pub fn total<'h>(histograms: impl Iterator<Item = &'h Histogram>) -> Self {
+        let mut total = Self::default();
+        for histogram in histograms {
+            total
+                .counts
+                .iter_mut()
+                .zip(&histogram.buckets)
+                .for_each(|(count, bucket)| *count += bucket.get());
+            total.sum += Nanos(histogram.sum.get()).duration();
+        }
+        total
+    }
+
+    pub fn record(&mut self, value: Duration) {
+        self.counts[Histogram::bucket(value.into())] += 1;
+        self.sum += value;
+    }
+
+    pub fn count(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
+    /// The end of the bucket that holds the quantile, so at most half too high. Zero if empty.
+    pub fn quantile(&self, quantile: f64) -> Duration {
+        let rank = (quantile * self.count() as f64).ceil() as u64;
+        let mut seen = 0;
+        let bucket = self.counts.iter().position(|count| {
+            seen += count;
+            seen >= rank.max(1)
+        });
+        bucket.map_or(Duration::ZERO, |bucket| Histogram::bound(bucket).duration())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quantile_is_at_most_half_too_high() {
+        let mut distribution = Distribution::default();
+        assert_eq!(distribution.quantile(0.95), Duration::ZERO);
+        (1..=100).for_each(|millis| distribution.record(Duration::from_millis(millis)));
+        assert!((95..=143).contains(&distribution.quantile(0.95).as_millis()));
+    }
+}
