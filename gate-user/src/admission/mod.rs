@@ -78,6 +78,13 @@ pub struct Observation {
     pub silence: Duration,
 }
 
+impl Observation {
+    /// The newcomers that the database works for.
+    fn newcomers(&self) -> u32 {
+        self.holders[Lane::Newcomers as usize] + self.lapsed_newcomers
+    }
+}
+
 /// One gate's waiters, each carrying a `T`, and everything that decides their fate.
 #[derive(Debug)]
 pub struct Gate<T> {
@@ -255,7 +262,7 @@ impl<T> Gate<T> {
             let cpu = requests.iter().map(|&lane| seen.finished[lane].cpu).sum();
             self.pacer.update(&seen.load, requests.iter().any(|&lane| waiting[lane]), cpu, now);
         }
-        self.watch_for_overload(seen.arrivals, now);
+        self.watch_for_overload(seen, now);
     }
 
     fn newcomers(&self) -> &Queue<T> {
@@ -274,8 +281,7 @@ impl<T> Gate<T> {
     fn count_rivals(&mut self, seen: &Observation, now: Instant) {
         let paced: u32 = Lane::REQUESTS.iter().map(|&lane| seen.holders[lane as usize]).sum();
         // Lapsed newcomers are no rivals of their own lane, or each lapse would widen it further.
-        let newcomers = seen.holders[Lane::Newcomers as usize] + seen.lapsed_newcomers;
-        let limited = newcomers + if self.is_parking_requests(now) { paced } else { 0 };
+        let limited = seen.newcomers() + if self.is_parking_requests(now) { paced } else { 0 };
         let follow = |rivals: &mut f64, others: u32| {
             *rivals += ((seen.load.runnable() - f64::from(others)).max(0.0) - *rivals) / 3.0;
         };
@@ -283,8 +289,8 @@ impl<T> Gate<T> {
         follow(&mut self.rivals_of_newcomers, limited);
     }
 
-    fn watch_for_overload(&mut self, arrivals: Arrivals, now: Instant) {
-        self.overload.record(arrivals);
+    fn watch_for_overload(&mut self, seen: &Observation, now: Instant) {
+        self.overload.record(seen.arrivals, seen.newcomers());
         self.overload.end_if_over(false, now);
         if !self.may_shed(now) {
             self.overload.end();

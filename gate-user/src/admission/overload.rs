@@ -2,7 +2,7 @@
 //!
 //! A refusal hurts: a pooler may stop connecting for many seconds after one. So a long sojourn is
 //! not enough. A burst has one too, and so has a fixed crowd of clients who each wait their turn,
-//! and both are served in the end. It is overload only while more keep coming than get in.
+//! and both are served in the end. It is overload only while more keep coming than are served.
 
 use std::{
     collections::VecDeque,
@@ -11,7 +11,7 @@ use std::{
 
 /// The sojourn that may mean overload.
 const LONG_SOJOURN: Duration = Duration::from_millis(400);
-/// Arrivals must outrun admissions by this factor, in both halves of this many ticks. A storm
+/// Arrivals must outrun those served by this factor, in both halves of this many ticks. A storm
 /// shows soon, and a mild excess takes longer to tell from chance.
 const EVIDENCE: [(usize, f64); 2] = [(4, 2.0), (HISTORY, 1.1)];
 const HISTORY: usize = 20;
@@ -29,8 +29,9 @@ pub struct Arrivals {
 
 #[derive(Debug, Default)]
 pub struct Overload {
-    /// The newest first.
-    history: VecDeque<Arrivals>,
+    /// How many were offered and how many were served in each tick, the newest first.
+    history: VecDeque<(f64, f64)>,
+    in_service: u32,
     /// Set while overloaded.
     last_drop: Option<Instant>,
 }
@@ -40,8 +41,11 @@ impl Overload {
         self.last_drop.is_some()
     }
 
-    pub fn record(&mut self, arrivals: Arrivals) {
-        self.history.push_front(arrivals);
+    /// `in_service` is the newcomers that the database works for at the end of the tick.
+    pub fn record(&mut self, arrivals: Arrivals, in_service: u32) {
+        let before = std::mem::replace(&mut self.in_service, in_service);
+        let served = arrivals.established as f64 + f64::from(before) - f64::from(in_service);
+        self.history.push_front((arrivals.offered as f64, served));
         self.history.truncate(HISTORY);
     }
 
@@ -53,10 +57,9 @@ impl Overload {
         EVIDENCE.into_iter().find_map(|(ticks, factor)| {
             let excess = |skip| {
                 let half = self.history.iter().skip(skip).take(ticks / 2);
-                let (offered, served) = half.fold((0.0, 0.0), |sum, tick| {
-                    (sum.0 + tick.offered as f64, sum.1 + tick.established as f64)
-                });
-                (offered > factor * served + served.sqrt()).then_some(offered - served)
+                let (offered, served) =
+                    half.fold((0.0, 0.0), |sum, tick| (sum.0 + tick.0, sum.1 + tick.1));
+                (offered > factor * served + served.max(1.0).sqrt()).then_some(offered - served)
             };
             Some((excess(0)? + excess(ticks / 2)?) / (super::TICK * ticks as u32).as_secs_f64())
         })

@@ -1,0 +1,63 @@
+//! Requests on open connections: paced under congestion, and otherwise left alone.
+
+use std::time::Duration;
+
+use super::{millis, sim::*};
+use crate::admission::Harm;
+
+#[test]
+fn a_busy_pool_waits_in_the_gate_and_keeps_the_cpus_full() {
+    for cpus in [1.0, 64.0] {
+        let (mut sim, job) = (Sim::new(cpus), Job::pooled(millis(20)));
+        sim.burst(job, 32 * cpus as usize);
+        sim.run(2.5);
+        let steady = sim.run(3.0);
+        assert!(steady.iter().all(|tick| tick.parking && tick.stretch < 3.0), "{cpus} CPUs");
+        assert!(goodput(steady, job, cpus, Duration::MAX) > 0.95, "{cpus} CPUs");
+    }
+}
+
+#[test]
+fn a_pool_that_the_cpus_keep_up_with_is_never_parked() {
+    let mut sim = Sim::new(4.0);
+    sim.burst(Job { sleep: millis(30), ..Job::pooled(millis(1)) }, 100);
+    assert!(sim.run(3.0)[5..].iter().all(|tick| !tick.parking));
+}
+
+#[test]
+fn holders_that_mostly_wait_for_their_clients_get_a_wider_limit() {
+    let (mut sim, job) = (Sim::new(4.0), Job { sleep: millis(8), ..Job::pooled(millis(4)) });
+    sim.burst(job, 400);
+    sim.run(2.0);
+    assert!(goodput(sim.run(3.0), job, 4.0, Duration::MAX) > 0.85);
+}
+
+#[test]
+fn short_requests_do_not_wait_behind_long_ones() {
+    let mut sim = Sim::new(1.0);
+    sim.burst(Job::pooled(millis(100)), 12);
+    sim.run(3.0);
+    sim.burst(Job { repeats: false, ..Job::pooled(millis(1)) }, 1);
+    assert!(sim.run(0.1)[0].latencies.iter().any(|&latency| latency < millis(10)));
+}
+
+#[test]
+fn rivals_do_not_starve_a_pool() {
+    let (mut sim, job) = (Sim::new(1.0), Job::pooled(millis(10)));
+    sim.rivals = 12;
+    sim.burst(job, 64);
+    sim.run(2.0);
+    assert!(goodput(sim.run(3.0), job, 1.0, Duration::MAX) > 0.45);
+}
+
+#[test]
+fn the_breaker_opens_when_holders_sleep_and_tries_again_later() {
+    let mut sim = Sim::new(1.0);
+    sim.rivals = 3;
+    sim.burst(Job { sleep: millis(40), ..Job::pooled(Duration::from_micros(500)) }, 64);
+    let ticks = sim.run(20.0);
+    assert_eq!(ticks[12].breaker, Some(Harm::HoldersIdle));
+    let retries = ticks.windows(2).filter(|pair| !pair[0].parking && pair[1].parking).count();
+    assert_eq!(retries, 3);
+    assert!(ticks.iter().filter(|tick| tick.parking).count() < 25);
+}

@@ -1,0 +1,127 @@
+//! New connections: storms are shed, and nothing else is.
+
+use std::time::Duration;
+
+use gate_common::slots::{Lane, Slots};
+
+use super::{millis, sim::*};
+use crate::admission::Limit;
+
+#[test]
+fn storms_keep_their_goodput_and_end_cleanly() {
+    for (cpus, query, times) in [1.0, 64.0]
+        .into_iter()
+        .flat_map(|c| [20, 200].map(|q| (c, q)))
+        .flat_map(|(c, q)| [3.0, 10.0].map(|t| (c, q, t)))
+    {
+        let case = format!("{cpus} CPUs, {query} ms, {times} times");
+        let (job, deadline) = (Job::connection(millis(query)), millis(500.max(15 * query)));
+        let mut sim = Sim::new(cpus);
+        sim.offer(job, times, (2 * deadline).as_secs_f64().max(3.0));
+        let steady = sim.offer(job, times, 6.0);
+        assert!(goodput(steady, job, cpus, deadline) > 0.93, "{case}");
+        sim.offer(job, 0.5, 1.0);
+        assert_eq!(shed(sim.offer(job, 0.5, 2.0)), 0, "{case}");
+        sim.run(2.0);
+        assert!(sim.is_empty() && !sim.gate.is_overloaded(), "{case}");
+    }
+}
+
+#[test]
+fn refusals_are_prompt() {
+    let (mut sim, job) = (Sim::new(1.0), Job::connection(millis(23)));
+    sim.offer(job, 3.0, 3.0);
+    let mut refusals: Vec<_> =
+        sim.offer(job, 3.0, 60.0).iter().flat_map(|tick| tick.refusals.clone()).collect();
+    refusals.sort();
+    assert!(
+        refusals[refusals.len() * 99 / 100] < millis(95),
+        "{:?}",
+        refusals[refusals.len() * 99 / 100]
+    );
+}
+
+#[test]
+fn a_mild_overload_is_shed_even_if_clients_give_up_and_the_queue_stops_growing() {
+    let (mut sim, job) = (Sim::new(1.0), Job::connection(millis(10)));
+    sim.patience = millis(500);
+    sim.offer(job, 1.5, 5.0);
+    assert!(goodput(sim.offer(job, 1.5, 10.0), job, 1.0, millis(500)) > 0.9);
+}
+
+#[test]
+fn what_the_database_handles_alone_is_not_shed() {
+    for cpus in [1.0, 64.0] {
+        let short = Job::connection(millis(10));
+        let loads: [(&str, &dyn Fn(&mut Sim)); 5] = [
+            ("nine tenths of capacity", &|sim| _ = sim.offer(short, 0.9, 5.0)),
+            ("a burst", &|sim| sim.burst(short, 300 * cpus as usize)),
+            ("sleepers", &|sim| sim.burst(Job { sleep: millis(1000), ..short }, 200)),
+            ("a crowd that waits its turn", &|sim| {
+                sim.burst(Job { repeats: true, ..short }, 100 * cpus as usize)
+            }),
+            ("a share beside busy rivals", &|sim| {
+                sim.rivals = 64 * cpus as u32;
+                sim.offer(short, 0.3, 6.0);
+            }),
+        ];
+        for (name, load) in loads {
+            let mut sim = Sim::new(cpus);
+            load(&mut sim);
+            sim.run(4.0);
+            assert_eq!(shed(&sim.ticks), 0, "{name} on {cpus} CPUs");
+        }
+    }
+}
+
+#[test]
+fn a_burst_soon_after_a_storm_is_not_shed() {
+    let (mut sim, job) = (Sim::new(1.0), Job::connection(millis(10)));
+    sim.offer(job, 10.0, 3.0);
+    sim.run(1.0);
+    sim.burst(job, 200);
+    assert_eq!(shed(sim.run(3.0)), 0);
+}
+
+#[test]
+fn a_newcomer_does_not_wait_for_long_queries() {
+    let mut sim = Sim::new(1.0);
+    sim.burst(Job::connection(Duration::from_secs(60)), 20);
+    sim.run(3.0);
+    sim.burst(Job::connection(millis(1)), 1);
+    assert_eq!(sim.waiters, 0);
+}
+
+#[test]
+fn a_silent_database_is_not_spoken_for() {
+    let (mut sim, job) = (Sim::new(1.0), Job::connection(millis(20)));
+    assert!(shed(sim.offer(job, 10.0, 2.0)) > 0);
+    sim.silence = millis(1000);
+    sim.offer(job, 10.0, 0.1);
+    assert_eq!((shed(sim.offer(job, 10.0, 1.0)), sim.waiters), (0, 0));
+}
+
+#[test]
+fn a_fixed_limit_is_exact_and_sheds_at_the_longest_wait() {
+    let mut sim = Sim::with(Limit::Fixed(3.try_into().unwrap()), 64.0, 1);
+    sim.burst(Job::connection(millis(30)), 1000);
+    assert_eq!(sim.waiters, 997);
+    assert_eq!(shed(sim.run(4.9)), 0);
+    assert!(shed(sim.run(0.2)) > 450);
+    assert_eq!(sim.waiters, 0);
+}
+
+#[test]
+fn missed_replays_stop_parking_for_a_while() {
+    let mut sim = Sim::new(1.0);
+    for pause in [5.0, 10.0] {
+        (0..3).for_each(|_| sim.gate.replay_missed(sim.now));
+        sim.run(pause - 0.1);
+        assert_eq!(sim.gate.width(Lane::Newcomers, sim.now), Slots::OPEN);
+        sim.run(0.2);
+        assert_eq!(
+            (sim.gate.breaker(sim.now), sim.gate.width(Lane::Newcomers, sim.now)),
+            (None, 16)
+        );
+    }
+}
