@@ -144,7 +144,8 @@ impl Lab {
     pub fn receive_wal(&self) -> Result<Process> {
         let archive = tempfile::tempdir_in(self.dir())?.keep();
         let mut command = self.tool("pg_receivewal");
-        command.args(["--verbose", "--no-loop", "--no-sync", "--directory"]).arg(archive);
+        command.args(["--verbose", "--no-loop", "--no-sync", "--status-interval=1"]);
+        command.arg("--directory").arg(archive);
         let mut receiver = Process::start(&mut command, self.dir())?;
         receiver.wait_for_log("starting log streaming")?;
         Ok(receiver)

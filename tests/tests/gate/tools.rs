@@ -62,8 +62,7 @@ fn replication_streams() -> Result<()> {
         let mut receivers = [lab.receive_wal()?, lab.receive_wal()?, lab.receive_wal()?];
         let mut writer = lab.connect()?;
         writer.query("CREATE TABLE numbers AS SELECT generate_series(1, 20000)")?;
-        // At the end of a file, a receiver reports how far it has come.
-        let written = writer.value("SELECT pg_switch_wal()")?;
+        let written = writer.value("SELECT pg_current_wal_lsn()")?;
         let level =
             format!("SELECT count(*) FROM pg_stat_replication WHERE write_lsn >= '{written}'");
         wait::until("every receiver has caught up", || Ok(writer.value(&level)? == "3"))?;
