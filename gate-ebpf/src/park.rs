@@ -88,9 +88,9 @@ fn park<const ROOM: usize>(entry: &Entry, skb: &Skb) -> Result<(), FailOpen> {
         return Err(FailOpen::Unreplayable);
     }
     entry.shift(State::Waiting);
-    // Behind other requests there is nothing for the daemon to do until a slot is freed.
+    // Behind other waiters, this one can wait for a freed slot or for the daemon's next round.
     let slots = entry.slots();
-    let wake = entry.lane() == Lane::Newcomers || slots.count().waiters <= 1 || slots.can_grant();
+    let wake = slots.count().waiters <= 1 || slots.can_grant();
     event.submit(if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
     Ok(())
 }

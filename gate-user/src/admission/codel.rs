@@ -48,15 +48,17 @@ impl Codel {
     /// Takes the steps that are due, up to the first drop. The caller must then really drop one
     /// waiter: a count that rose without drops would soon make steps due faster than time passes.
     pub fn should_drop(&mut self, backlog: Backlog, now: Instant) -> bool {
-        while self.next_step <= now {
-            if self.overdue_from(backlog).is_some_and(|from| from <= now) {
-                self.count = self.count.saturating_add(1);
-                self.next_step += self.pace();
-                return true;
-            }
-            self.ease(now);
+        let standing = backlog.len > RESERVE
+            && backlog.oldest.is_some_and(|oldest| now >= oldest + self.target);
+        if !standing {
+            self.rest(now);
         }
-        false
+        let due = self.next_step <= now;
+        if due {
+            self.count = self.count.saturating_add(1);
+            self.next_step += self.pace();
+        }
+        due
     }
 
     /// Takes the steps that are due while nothing may be dropped.
@@ -64,15 +66,6 @@ impl Codel {
         while self.next_step <= now {
             self.ease(now);
         }
-    }
-
-    /// When [`Self::should_drop`] next needs a call, if the backlog stays as it is.
-    pub fn deadline(&self, backlog: Backlog) -> Option<Instant> {
-        self.overdue_from(backlog).map(|_| self.next_step)
-    }
-
-    fn overdue_from(&self, backlog: Backlog) -> Option<Instant> {
-        backlog.oldest.filter(|_| backlog.len > RESERVE).map(|oldest| oldest + self.target)
     }
 
     /// The count is never reset, so a load that comes back finds the pace that it left.

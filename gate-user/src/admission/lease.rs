@@ -5,7 +5,7 @@ use std::time::Duration;
 use gate_common::slots::Lane;
 
 /// A holder that has slept this long is not using the CPU that its slot stands for.
-pub const NAP: Duration = Duration::from_millis(10);
+const NAP: Duration = Duration::from_millis(10);
 /// Under overload, newcomers that are slow to send their first request keep their slots longer.
 /// Otherwise more would log in meanwhile, and their requests would all come at once.
 const OVERLOADED_NEWCOMERS_NAP: Duration = Duration::from_millis(100);

@@ -33,7 +33,7 @@ use self::{
 };
 pub use self::{
     breaker::Harm,
-    lease::{Finished, Holder, Lapse, NAP},
+    lease::{Finished, Holder, Lapse},
     load::{Load, Pressure},
     overload::Arrivals,
     queue::Waiter,
@@ -182,14 +182,15 @@ impl<T> Gate<T> {
 
     pub fn arrive(&mut self, lane: Lane, waiter: Waiter<T>, now: Instant) {
         // Steps that came due while the line was short must not be spent on this waiter.
-        if lane == Lane::Newcomers && self.codel.deadline(self.newcomers().backlog()).is_none() {
-            self.codel.rest(now);
+        if lane == Lane::Newcomers && self.newcomers().len() <= codel::RESERVE {
+            self.codel.rest(waiter.since);
         }
         self.queues[lane as usize].push(waiter, now);
     }
 
     /// The next waiter to leave a lane, if any does now. Call it until it gives none, each time
     /// with the holders that there are by then: so each free slot makes exactly one grant.
+    /// While anybody waits, it must also be called every few milliseconds.
     pub fn advance(
         &mut self,
         lane: Lane,
@@ -215,15 +216,6 @@ impl<T> Gate<T> {
             _ => return None,
         };
         Some((self.queues[lane as usize].pop(now)?, verdict))
-    }
-
-    /// When [`Self::advance`] must be called, even if nobody arrives and no slot is freed.
-    pub fn next_deadline(&self) -> Option<Instant> {
-        let overdue = Lane::ALL.map(|lane| {
-            Some(self.queues[lane as usize].oldest()? + lane.longest_wait().duration())
-        });
-        let drop = self.codel.deadline(self.newcomers().backlog()).filter(|_| self.is_overloaded());
-        overdue.into_iter().chain([drop]).flatten().min()
     }
 
     /// Empties the queues, for a gate that steps aside.

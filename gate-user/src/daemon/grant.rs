@@ -19,7 +19,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::{gate::Shared, report::Report, sweep::Sweeper};
 use crate::{
-    admission::{Gate, Load, NAP, Verdict, Waiter},
+    admission::{Gate, Load, Verdict, Waiter},
     kernel::{
         clock::Now,
         privileges,
@@ -33,8 +33,9 @@ const BATCH: usize = 128;
 /// The most payload that the daemon keeps for waiters.
 const MOST_PARKED_BYTES: usize = 16 << 20;
 const LONGEST_SLEEP: Duration = Duration::from_millis(150);
-/// Drops that are due within this time of each other share a turn.
-const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+/// While anybody waits, the thread makes a round this often, to lapse sleepers and to shed. Drops
+/// that come due in between share a round: a wake-up for each would double their cost.
+const ROUND: Duration = Duration::from_millis(5);
 
 /// A parked segment.
 #[derive(Debug)]
@@ -107,7 +108,7 @@ impl Granter {
             self.gate.observe(&observation, now.instant);
         } else if self.gate.has_waiters() && now.instant >= self.next_sweep {
             self.sweeper.sweep(&mut self.gate, now);
-            self.next_sweep = now.instant + NAP / 2;
+            self.next_sweep = now.instant + ROUND;
         }
         for lane in Lane::ALL {
             done &= self.advance(lane, now);
@@ -120,12 +121,10 @@ impl Granter {
     }
 
     fn sleep(&self) {
-        // While anybody waits, holders must be watched for sleeping.
-        let sweep = self.gate.has_waiters().then_some(self.next_sweep);
-        let deadline = [sweep, self.gate.next_deadline()].into_iter().flatten().min();
-        let timeout = deadline.map_or(LONGEST_SLEEP, |at| {
-            at.saturating_duration_since(Instant::now()).max(SHORTEST_SLEEP)
-        });
+        // The table also counts waiters whose packets are still on their way through the ring.
+        let waiting =
+            Lane::ALL.iter().any(|&lane| self.shared.table.slots(lane).count().waiters > 0);
+        let timeout = if waiting || self.gate.has_waiters() { ROUND } else { LONGEST_SLEEP };
         let mut fds = [self.events.as_fd(), self.shared.bell.as_fd()]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         // An interruption only makes for an early turn.

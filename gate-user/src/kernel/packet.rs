@@ -2,12 +2,18 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::{NetHeaders, PacketHeaders, TcpHeader, TransportHeader, checksum::Sum16BitWords};
+use etherparse::{Ipv4Header, Ipv6Header, TcpHeader, checksum::Sum16BitWords};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Ip {
+    V4(Ipv4Header),
+    V6(Ipv6Header),
+}
 
 /// An intact TCP segment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Packet {
-    ip: NetHeaders,
+    ip: Ip,
     tcp: TcpHeader,
     payload: Vec<u8>,
 }
@@ -16,11 +22,13 @@ impl Packet {
     /// None if it is damaged. Ingress sees a segment before TCP has verified it, so a checksum that
     /// was simply computed anew would turn a damaged request into one that the database runs.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let headers = PacketHeaders::from_ip_slice(bytes).ok()?;
-        let Some(TransportHeader::Tcp(tcp)) = headers.transport else { return None };
-        let packet = Self { ip: headers.net?, tcp, payload: headers.payload.slice().to_vec() };
+        let (ip, segment) = match bytes.first()? >> 4 {
+            4 => Ipv4Header::from_slice(bytes).map(|(ip, rest)| (Ip::V4(ip), rest)).ok()?,
+            _ => Ipv6Header::from_slice(bytes).map(|(ip, rest)| (Ip::V6(ip), rest)).ok()?,
+        };
+        let (tcp, payload) = TcpHeader::from_slice(segment).ok()?;
+        let packet = Self { ip, tcp, payload: payload.to_vec() };
 
-        let segment = bytes.get(packet.ip.header_len()..)?;
         let pseudo = packet.pseudo_header(segment.len());
         // Offload leaves only this seed in the field: the data never crossed a wire, or the
         // interface verified the pieces that it joined.
@@ -41,9 +49,8 @@ impl Packet {
 
     fn addresses(&self) -> (IpAddr, IpAddr) {
         match &self.ip {
-            NetHeaders::Ipv4(ip, _) => (ip.source.into(), ip.destination.into()),
-            NetHeaders::Ipv6(ip, _) => (ip.source.into(), ip.destination.into()),
-            NetHeaders::Arp(_) => unreachable!("it was parsed as IP"),
+            Ip::V4(ip) => (ip.source.into(), ip.destination.into()),
+            Ip::V6(ip) => (ip.source.into(), ip.destination.into()),
         }
     }
 
@@ -62,10 +69,10 @@ impl Packet {
     /// Undoes address translation.
     pub fn readdress(&mut self, client: SocketAddr, server: SocketAddr) {
         match (&mut self.ip, client.ip(), server.ip()) {
-            (NetHeaders::Ipv4(ip, _), IpAddr::V4(from), IpAddr::V4(to)) => {
+            (Ip::V4(ip), IpAddr::V4(from), IpAddr::V4(to)) => {
                 (ip.source, ip.destination) = (from.octets(), to.octets())
             }
-            (NetHeaders::Ipv6(ip, _), IpAddr::V6(from), IpAddr::V6(to)) => {
+            (Ip::V6(ip), IpAddr::V6(from), IpAddr::V6(to)) => {
                 (ip.source, ip.destination) = (from.octets(), to.octets())
             }
             _ => return,
@@ -93,18 +100,17 @@ impl Packet {
             .ones_complement()
             .to_be();
 
-        let mut bytes = Vec::with_capacity(self.ip.header_len() + segment_len);
+        let mut bytes = Vec::with_capacity(Ipv4Header::MAX_LEN + segment_len);
         match self.ip.clone() {
-            NetHeaders::Ipv4(mut ip, _) => {
+            Ip::V4(mut ip) => {
                 ip.total_len = (ip.header_len() + segment_len) as u16;
                 ip.header_checksum = ip.calc_header_checksum();
                 bytes.extend_from_slice(&ip.to_bytes());
             }
-            NetHeaders::Ipv6(mut ip, _) => {
+            Ip::V6(mut ip) => {
                 ip.payload_length = segment_len as u16;
                 bytes.extend_from_slice(&ip.to_bytes());
             }
-            NetHeaders::Arp(_) => unreachable!("it was parsed as IP"),
         }
         bytes.extend_from_slice(&tcp.to_bytes());
         bytes.extend_from_slice(payload);

@@ -1,5 +1,5 @@
 //! What must hold for any load. The simulator itself checks, at every step, that no grant exceeds
-//! the limit, that no deadline lies in the past, and that every waiter has one.
+//! the limit, and that the gate knows of every waiter.
 
 use std::time::{Duration, Instant};
 
@@ -67,8 +67,8 @@ proptest! {
             }
             prop_assert!(len >= RESERVE.min(before));
             prop_assert!((1..=most - len).contains(&(codel.count() as usize)));
-            let backlog = Backlog { len, oldest: Some(start) };
-            prop_assert!(codel.deadline(backlog).is_none_or(|deadline| deadline > now));
+            let long = Backlog { len: 1000, oldest: Some(start) };
+            prop_assert!(!codel.should_drop(long, now));
         }
     }
 

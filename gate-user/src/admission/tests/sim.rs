@@ -181,13 +181,10 @@ impl Sim {
                 }
             }
         }
-        assert!(
-            self.gate.next_deadline().is_none_or(|deadline| deadline > self.now),
-            "the daemon would spin"
-        );
-        assert!(
-            self.waiters == 0 || self.gate.next_deadline().is_some(),
-            "the daemon would sleep for ever"
+        assert_eq!(
+            self.gate.has_waiters(),
+            self.waiters > 0,
+            "the daemon would sleep through a wait"
         );
     }
 
