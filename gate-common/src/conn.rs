@@ -7,12 +7,12 @@
 use crate::{
     cost::{Meter, Task},
     record::{Awaits, RecordId, State},
-    segment::{Segment, Seq},
+    segment::{Packet, Segment, Seq},
     slots::Lane,
     stats::{FailOpen, Stats},
     table::{Entry, Table},
     time::Nanos,
-    wire::{Reader, Status},
+    wire::{Payload, Reader, Status, is_goodbye, tls},
     word::Word,
 };
 
@@ -61,6 +61,8 @@ pub struct Conn {
     /// The end of what the server has sent. Anything before it is a retransmission.
     sent: Seq,
     pub reader: Reader,
+    /// Known once a reply has been seen both before and after its encryption.
+    pub tls: Option<tls::Overhead>,
     /// How often the server has said idle, up to two: for the login, and for the first request.
     answers: u8,
     accepted: bool,
@@ -127,7 +129,7 @@ impl Conn {
     pub fn receive(
         &mut self,
         segment: &Segment,
-        is_goodbye: impl FnOnce() -> bool,
+        packet: &(impl Packet + ?Sized),
         env: &impl Env,
     ) -> Action {
         let entry = self.entry(env.table());
@@ -151,7 +153,11 @@ impl Conn {
         if turn == Turn::Client as u64 || !self.turn.replace(turn, Turn::Client as u64) {
             return Action::Pass;
         }
-        let goodbye = from_idle && is_goodbye();
+        let request = Payload::of(packet, segment);
+        if self.answers == 0 {
+            self.reader.hear(&request);
+        }
+        let goodbye = from_idle && is_goodbye(&request, self.tls);
         if from_idle && !goodbye {
             env.stats().requests.add(1);
         }
@@ -169,6 +175,7 @@ impl Conn {
         if self.answers == 0 {
             env.stats().requests.add(1);
             env.stats().unreadable_requests.add(1);
+            env.stats().unreadable_tls_requests.add(tls::is_record(&request).into());
         }
         match Lane::for_cost(self.meter.cost()) {
             Some(lane) if from_idle => Action::Admit(lane),
@@ -179,6 +186,11 @@ impl Conn {
     /// Whether the server is sending some of these bytes for the first time.
     pub fn is_new(&self, reply: &Segment) -> bool {
         reply.end().is_after(self.sent)
+    }
+
+    /// The backend that wrote the reply which `task` is sending.
+    pub fn writer(&self, task: Task) -> u32 {
+        self.meter.pid().filter(|_| self.is(Turn::Server)).unwrap_or(task.pid)
     }
 
     /// The server sent new data. True if the daemon must be woken.
@@ -201,7 +213,10 @@ impl Conn {
             return false;
         }
 
-        if status == Status::Other {
+        if matches!(status, Status::AcceptsTls | Status::DeclinesTls) {
+            env.table().set_declines_tls(status == Status::DeclinesTls);
+        }
+        if status != Status::Idle {
             self.turn.set(Turn::Server as u64);
             return match entry {
                 // The parked bytes got in by another way.

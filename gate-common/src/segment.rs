@@ -55,6 +55,7 @@ pub struct Segment {
 pub(crate) const FIN: u8 = 0x01;
 const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
+const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
 const URG: u8 = 0x20;
 const TCP: u8 = 6;
@@ -90,6 +91,11 @@ impl Segment {
 
     pub fn is_fin(&self) -> bool {
         self.flags & FIN != 0
+    }
+
+    /// Whether it carries the last byte of one of the sender's writes.
+    pub fn ends_write(&self) -> bool {
+        self.flags & PSH != 0
     }
 
     /// The sequence number after the payload.

@@ -91,6 +91,8 @@ pub struct Stats {
     pub requests: Word,
     /// Requests on connections whose replies the gate has never understood.
     pub unreadable_requests: Word,
+    /// Those among them that are under TLS.
+    pub unreadable_tls_requests: Word,
     pub fail_open: [Word; FailOpen::ALL.len()],
     pub finished: [Finished; Lane::COUNT],
     pub longest_hold: Word,

@@ -28,6 +28,7 @@ pub const STEER_FOR: Nanos = Nanos::millis(1_500);
 pub struct Table {
     heartbeat: Word,
     unanswered_since: Word,
+    declines_tls: Word,
     lanes: [Slots; Lane::COUNT],
     /// One bit per record in use, so that a sweep visits only those.
     claimed: [Word; RECORDS / 64],
@@ -74,6 +75,16 @@ impl Table {
             0 => Nanos(0),
             since => now.since(Nanos(since)),
         }
+    }
+
+    /// Notes the database's answer to a client that asked for TLS.
+    pub fn set_declines_tls(&self, declines: bool) {
+        self.declines_tls.set(declines.into());
+    }
+
+    /// False until the database has been heard to decline.
+    pub fn declines_tls(&self) -> bool {
+        self.declines_tls.get() != 0
     }
 
     pub fn slots(&self, lane: Lane) -> &Slots {

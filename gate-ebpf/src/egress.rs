@@ -3,12 +3,13 @@
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
 use gate_common::{
     segment::Segment,
-    wire::{Payload, Reader, Status},
+    wire::{Payload, Reader, Status, tls::Overhead},
 };
 
 use crate::{
     env::{Kernel, current_task, wake_daemon},
     socket::{PASS, Skb, Socket},
+    tls::take_write,
 };
 
 #[cgroup_skb(egress)]
@@ -21,21 +22,30 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
     let socket = Socket::gated(ctx)?;
     let skb = Skb(ctx);
     let segment = Segment::parse(&skb).filter(|segment| segment.len > 0)?;
-    let payload = Payload::of(&skb, &segment);
-    let conn = match socket.conn() {
+    let (payload, task) = (Payload::of(&skb, &segment), current_task());
+    let known = socket.conn();
+    let (mut reader, writer) = match &known {
+        Some(conn) if conn.is_new(&segment) => (conn.reader, conn.writer(task)),
+        Some(_) => return None,
+        None => (Reader::default(), task.pid),
+    };
+    let on_wire = reader.read(&payload);
+    let encrypted =
+        if on_wire == Status::Other && segment.ends_write() { take_write(writer) } else { None };
+    let status = encrypted.map_or(on_wire, |write| write.status);
+
+    let conn = match known {
         Some(conn) => conn,
-        None if Reader::default().read(&payload) == Status::Idle && socket.is_in_namespace() => {
+        None if status == Status::Idle && socket.is_in_namespace() => {
             let conn = socket.new_conn()?;
             conn.adopt(&segment);
             conn
         }
         None => return None,
     };
-    if conn.is_new(&segment) {
-        let status = conn.reader.read(&payload);
-        if conn.reply(&segment, status, current_task(), &Kernel::get()?) {
-            wake_daemon();
-        }
+    conn.reader = reader;
+    if let Some(write) = encrypted.filter(|_| conn.tls.is_none()) {
+        conn.tls = Overhead::of(segment.len, write.len);
     }
-    Some(())
+    conn.reply(&segment, status, task, &Kernel::get()?).then(wake_daemon)
 }

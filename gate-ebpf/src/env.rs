@@ -8,7 +8,7 @@ use aya_ebpf::{
 };
 use gate_common::{conn::Env, cost::Task, stats::Stats, table::Table, time::Nanos};
 
-use crate::maps::{EVENTS, TABLE, setting};
+use crate::maps::{CGROUP, EVENTS, TABLE, setting};
 
 pub struct Kernel(&'static Table);
 
@@ -57,4 +57,9 @@ pub fn current_task() -> Task {
             cpu: Nanos(field(task, setting(|s| &s.offsets.task_cpu_time))),
         }
     }
+}
+
+/// Whether the running task is one of the database's.
+pub fn in_database() -> bool {
+    CGROUP.current_task_under_cgroup(0).unwrap_or(false)
 }

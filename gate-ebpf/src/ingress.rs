@@ -8,7 +8,6 @@ use gate_common::{
     segment::Segment,
     slots::Lane,
     stats::FailOpen,
-    wire::{Payload, is_goodbye},
 };
 
 use crate::{
@@ -76,7 +75,7 @@ fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
     }
     let conn = socket.conn()?;
     let kernel = Kernel::get()?;
-    let action = conn.receive(segment, || is_goodbye(&Payload::of(skb, segment)), &kernel);
+    let action = conn.receive(segment, skb, &kernel);
     let (Action::Admit(lane) | Action::Count(lane)) = action else {
         return (action == Action::Drop).then_some(DROP);
     };

@@ -13,6 +13,7 @@ mod maps;
 mod park;
 mod sched;
 mod socket;
+mod tls;
 
 /// The kernel lets only programs under a licence compatible with its own read its structures.
 #[unsafe(no_mangle)]

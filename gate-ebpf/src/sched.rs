@@ -11,8 +11,8 @@ use aya_ebpf::{
 use gate_common::{conn::Env, time::Nanos};
 
 use crate::{
-    env::{Kernel, field},
-    maps::{CGROUP, setting},
+    env::{Kernel, field, in_database},
+    maps::setting,
 };
 
 const TASKS: u32 = 1 << 16;
@@ -36,10 +36,6 @@ fn task(ctx: &BtfTracePointContext, argument: usize) -> Option<(u32, &'static mu
     let pid: u32 = unsafe { field(ctx.arg(argument), setting(|s| &s.offsets.task_pid)) };
     // SAFETY: the element lives as long as the map, and a race on it only loses a sample.
     (pid != 0).then(|| Some((pid, unsafe { STAMPS.get_ptr_mut(pid % TASKS)?.as_mut() }?)))?
-}
-
-fn in_database() -> bool {
-    CGROUP.current_task_under_cgroup(0).unwrap_or(false)
 }
 
 #[btf_tracepoint]

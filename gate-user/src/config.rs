@@ -39,6 +39,8 @@ pub struct GateConfig {
     port: Spanned<Port>,
     #[serde(default)]
     pub limit: Limit,
+    tls_cert: Option<Spanned<PathBuf>>,
+    tls_key: Option<Spanned<PathBuf>>,
 }
 
 /// Text in any script that is safe in a label, a log line and a terminal.
@@ -64,7 +66,16 @@ impl Config {
     pub fn for_port(port: NonZeroU16) -> Self {
         let (name, port) =
             (Spanned::new(0..0, Name("main".into())), Spanned::new(0..0, Port(port)));
-        Self { gates: vec![GateConfig { name, port, limit: Limit::Auto }], ..Self::default() }
+        Self {
+            gates: vec![GateConfig {
+                name,
+                port,
+                limit: Limit::Auto,
+                tls_cert: None,
+                tls_key: None,
+            }],
+            ..Self::default()
+        }
     }
 
     pub fn load(path: &Path) -> Result<Self> {
@@ -103,6 +114,12 @@ impl Config {
             ));
         }
         for (index, gate) in config.gates.iter().enumerate() {
+            if let (Some(alone), None) | (None, Some(alone)) = (&gate.tls_cert, &gate.tls_key) {
+                return Err(Mistake::at(
+                    alone,
+                    "tls_cert and tls_key go together; set both".into(),
+                ));
+            }
             for earlier in &config.gates[..index] {
                 if earlier.name() == gate.name() {
                     return Err(Mistake::at(
@@ -131,6 +148,11 @@ impl GateConfig {
 
     pub fn port(&self) -> u16 {
         self.port.get_ref().0.get()
+    }
+
+    /// The files of the refuser's certificate chain and of its key.
+    pub fn certificate(&self) -> Option<(&Path, &Path)> {
+        Some((self.tls_cert.as_ref()?.get_ref(), self.tls_key.as_ref()?.get_ref()))
     }
 }
 

@@ -82,6 +82,9 @@ const METRICS: &[Metric] = &[
     }),
     metric("offered", "New connections", |gate| by_class(Value::Counter(gate.offered))),
     metric("shed", "New connections that were refused", |gate| by_class(Value::Counter(gate.shed))),
+    metric("shed_by_reset", "Refusals that were a reset, with no message", |gate| {
+        counter(gate.shed_by_reset)
+    }),
     metric("requests", "Requests on open connections", |gate| counter(gate.requests)),
     metric(
         "unreadable_requests",

@@ -133,6 +133,7 @@ impl Launch {
         };
         let mut command = self.place.unprivileged(self.bin.join("postgres"))?;
         command.args(["-h", addresses, "-p", &PORT.to_string(), "-D"]).arg(self.data());
+        command.env("LD_LIBRARY_PATH", private_libssl(&self.bin.join("postgres"), &self.dir)?);
         if let Listen::DualStack = self.listen {
             command.env("LD_PRELOAD", self.dual_stack_library()?);
         }
@@ -147,6 +148,20 @@ impl Launch {
         Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).run()?;
         Ok(library)
     }
+}
+
+/// Copies the libssl that a server links, once for each lab, and gives the copy's directory. The
+/// gate probes the file that its server has mapped, and a probe affects all who map that file.
+fn private_libssl(server: &Path, dir: &Path) -> Result<PathBuf> {
+    let private = dir.join("lib");
+    if !private.exists() {
+        let libraries = Command::new("ldd").arg(server).run()?;
+        let shared = libraries.split_whitespace().find(|word| word.contains("/libssl.so"));
+        let shared = Path::new(shared.context("the server does not link libssl")?);
+        fs::create_dir(&private)?;
+        fs::copy(shared, private.join(shared.file_name().unwrap_or_default()))?;
+    }
+    Ok(private)
 }
 
 /// The programs of the newest server that is installed.

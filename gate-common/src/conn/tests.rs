@@ -60,7 +60,7 @@ impl Session {
         let mut session = Self::connect();
         session.query(COSTLY);
         session.pass_time(NEW_FOR);
-        (0..3).for_each(|_| drop(session.query(cost)));
+        (0..3).for_each(|_| _ = session.query(cost));
         session
     }
 
@@ -86,7 +86,7 @@ impl Session {
     }
 
     fn deliver(&mut self, segment: Segment) -> Action {
-        let action = self.conn.receive(&segment, || false, &self.host);
+        let action = self.conn.receive(&segment, &[0; 10][..], &self.host);
         if let Action::Admit(lane) | Action::Count(lane) = action {
             let entry = self.host.table.claim(lane, 0, self.host.now()).unwrap();
             let full = if action == Action::Count(lane) { State::Holding } else { State::Waiting };
@@ -267,8 +267,8 @@ fn a_pipeline_passes() {
 #[test]
 fn goodbyes_pass() {
     let mut session = Session::pooled(COSTLY);
-    let request = session.next();
-    assert_eq!(session.conn.receive(&request, || true, &session.host), Action::Pass);
+    let request = Segment { len: 5, ..session.next() };
+    assert_eq!(session.conn.receive(&request, &b"X\0\0\0\x04"[..], &session.host), Action::Pass);
 
     let mut session = Session::pooled(COSTLY);
     let last = Segment { flags: FIN, ..session.next() };

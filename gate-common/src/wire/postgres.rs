@@ -5,7 +5,10 @@ use crate::segment::Packet;
 
 /// ReadyForQuery, outside a transaction.
 const IDLE: [u8; 6] = *b"Z\0\0\0\x05I";
-const TERMINATE: [u8; 5] = *b"X\0\0\0\x04";
+/// Terminate.
+pub(super) const GOODBYE: [u8; 5] = *b"X\0\0\0\x04";
+/// A reader's state between an SSLRequest and its answer.
+const ASKED_FOR_TLS: u8 = u8::MAX;
 
 /// An ErrorResponse with the code that the server itself gives for too many connections.
 pub const REFUSAL: &[u8] =
@@ -14,11 +17,12 @@ pub const REFUSAL: &[u8] =
 /// The server flushes after ReadyForQuery, so it is the end of a segment, or of two if a buffer
 /// filled up within it. The reader counts how many of its bytes the stream now ends with.
 pub(super) fn read(reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -> Status {
-    // Headers precede a payload, so these reads are in bounds even when it is shorter.
+    if reader.0 == ASKED_FOR_TLS {
+        reader.0 = 0;
+        return if reply.head() == Some(*b"N") { Status::DeclinesTls } else { Status::AcceptsTls };
+    }
     let len = reply.len.min(6);
-    let Some(tail) = reply.packet.read::<6>((reply.at + reply.len).wrapping_sub(6)) else {
-        return Status::Other;
-    };
+    let Some(tail) = reply.tail::<6>() else { return Status::Other };
     let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
     let prefix = |bytes: u32| number(IDLE) >> (48 - 8 * bytes);
     let last = |value: u64, bytes: u32| value & ((1 << (8 * bytes)) - 1);
@@ -27,8 +31,10 @@ pub(super) fn read(reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -
     if reader.0 == 6 { Status::Idle } else { Status::Other }
 }
 
-pub(super) fn is_goodbye(request: &Payload<impl Packet + ?Sized>) -> bool {
-    request.len == 5 && request.read(0) == Some(TERMINATE)
+pub(super) fn hear(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) {
+    if request.len == 8 && request.head().map(Opening::parse) == Some(Opening::SslRequest) {
+        reader.0 = ASKED_FOR_TLS;
+    }
 }
 
 /// The first message of a connection, or the first after encryption is settled.
@@ -63,8 +69,8 @@ mod tests {
         let mut reader = Reader::default();
         let read = |piece: &&[u8]| {
             // What stands before a payload must not be taken for a part of it.
-            let packet = [b"..Z\0\0\0\x05", *piece].concat();
-            reader.read(&Payload { packet: &packet[..], at: 7, len: piece.len() as u32 })
+            let packet = [b"...........Z\0\0\0\x05", *piece].concat();
+            reader.read(&Payload::after_margin(&packet))
         };
         pieces.iter().map(read).collect()
     }
@@ -86,6 +92,18 @@ mod tests {
             assert_eq!(statuses(&[reply]), [Status::Other]);
         }
         assert_eq!(statuses(&[&IDLE, b"I"]), [Status::Idle, Status::Other]);
+    }
+
+    #[test]
+    fn only_the_answer_to_an_ssl_request_tells_of_tls() {
+        let exchange = |request: &[u8], reply: &[u8]| {
+            let mut reader = Reader::default();
+            reader.hear(&Payload::after_margin(&[&[0; 16], request].concat()));
+            reader.read(&Payload::after_margin(&[&[0; 16], reply].concat()))
+        };
+        assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x2f", b"S"), Status::AcceptsTls);
+        assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x2f", b"N"), Status::DeclinesTls);
+        assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x30", b"N"), Status::Other);
     }
 
     #[test]

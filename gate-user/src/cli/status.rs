@@ -38,6 +38,9 @@ fn describe(gate: &GateSnapshot) -> String {
     let time = |seconds| format!("{:.1?}", Duration::from_secs_f64(seconds));
     let reasons = gate.fail_open_by_reason.iter().filter(|(_, count)| **count > 0);
     let reasons: Vec<_> = reasons.map(|(reason, count)| format!("{count} {reason}")).collect();
+    let unreadable = gate.unreadable_reason.as_ref().map_or(String::new(), |reason| {
+        format!(", {:.0}% unreadable and never parked: {reason}", 100.0 * gate.unreadable_share)
+    });
     let rows = [
         (
             "slots",
@@ -52,10 +55,7 @@ fn describe(gate: &GateSnapshot) -> String {
         ),
         (
             "requests",
-            format!(
-                "{} seen, {} parked, {} unreadable",
-                gate.requests, gate.parked_requests, gate.unreadable_requests
-            ),
+            format!("{} seen, {} parked{unreadable}", gate.requests, gate.parked_requests),
         ),
         (
             "holds",

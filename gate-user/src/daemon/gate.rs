@@ -18,7 +18,12 @@ use gate_common::wire::Protocol;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
 
-use super::{grant::Granter, refuser::Refuser, report::Report, watch::Watcher};
+use super::{
+    grant::Granter,
+    refuser::{Refuser, Tls},
+    report::Report,
+    watch::Watcher,
+};
 use crate::{
     config::GateConfig,
     kernel::{
@@ -40,7 +45,11 @@ pub struct Shared {
     pub report: Mutex<Report>,
     /// Why the gate is not attached, if it is not.
     pub detached: Mutex<Option<String>>,
+    /// Why replies under TLS cannot be read, if they cannot.
+    pub tls_unreadable: Mutex<Option<String>>,
     pub shed: AtomicU64,
+    /// Those of the shed that got a reset in place of a message.
+    pub resets: AtomicU64,
     pub cancels_forwarded: AtomicU64,
     /// Wakes the grant thread.
     pub bell: EventFd,
@@ -118,14 +127,17 @@ impl Running {
             sched_source,
             report: Mutex::default(),
             detached: Mutex::default(),
+            tls_unreadable: Mutex::default(),
             shed: AtomicU64::default(),
+            resets: AtomicU64::default(),
             cancels_forwarded: AtomicU64::default(),
             bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
             stopping: AtomicBool::default(),
             stopped: tokio::sync::Notify::new(),
         });
 
-        let refuser = Refuser::bind(shared.clone(), maps.handshakes)?;
+        let refuser =
+            Refuser::bind(shared.clone(), maps.handshakes, Tls::new(&shared.config, cpus)?)?;
         let steering = hooks.steer_to(refuser.listeners())?;
         let (loads, inbox) = mpsc::sync_channel(1);
         let granter = Granter::new(shared.clone(), maps.events, Replayer::open()?, inbox, cpus);

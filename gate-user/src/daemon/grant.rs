@@ -22,7 +22,7 @@ use crate::{
     admission::{Gate, Load, Verdict, Waiter},
     kernel::{
         clock::Now,
-        privileges,
+        privileges::{self, Urgency},
         replay::{Packet, Replayer},
         table::Events,
     },
@@ -82,9 +82,7 @@ impl Granter {
     }
 
     pub fn run(mut self) {
-        if privileges::run_first().is_err() {
-            privileges::run_early();
-        }
+        privileges::run(Urgency::First);
         while !self.shared.is_stopping() {
             let now = Now::read();
             if self.shared.table.is_stale(now.stamp) {

@@ -18,7 +18,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::gate::{Running, Shared};
 use crate::{
     config::Config,
-    kernel::{privileges, sched::Source},
+    kernel::{
+        privileges::{self, Urgency},
+        sched::Source,
+    },
     snapshot::Snapshot,
 };
 
@@ -42,6 +45,8 @@ impl Gates {
 pub fn run(config: &Config, sched_source: Option<Source>) -> Result<()> {
     privileges::check()?;
     privileges::allow_many_descriptors()?;
+    // A gate is often started on a database that has already collapsed.
+    privileges::run(Urgency::Ahead);
     runtime()?.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -58,6 +63,7 @@ pub fn run(config: &Config, sched_source: Option<Source>) -> Result<()> {
             .into_iter()
             .map(|claim| Running::start(claim, sched_source))
             .collect::<Result<Vec<_>>>()?;
+        privileges::run(Urgency::Fair);
 
         let gates = Gates(running.iter().map(Running::shared).collect());
         tokio::select! {

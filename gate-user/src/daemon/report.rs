@@ -78,6 +78,17 @@ fn label(reason: FailOpen) -> &'static str {
 }
 
 impl Shared {
+    fn why_unreadable(&self, unreadable: u64) -> String {
+        if 2 * self.table.sum(|stats| &stats.unreadable_tls_requests) < unreadable {
+            return "the connections use GSS encryption, or their logins are slow".into();
+        }
+        let trouble = self.tls_unreadable.lock().unwrap().clone();
+        format!(
+            "the connections use TLS, and {}",
+            trouble.as_deref().unwrap_or("their replies did not go through the server's libssl")
+        )
+    }
+
     pub fn snapshot(&self) -> GateSnapshot {
         let (report, detached) =
             (self.report.lock().unwrap().clone(), self.detached.lock().unwrap().clone());
@@ -97,6 +108,8 @@ impl Shared {
         let longest_hold = Duration::from_nanos(
             table.rows().map(|stats| stats.longest_hold.get()).max().unwrap_or(0),
         );
+        let (requests, unreadable) =
+            (table.sum(|stats| &stats.requests), table.sum(|stats| &stats.unreadable_requests));
 
         GateSnapshot {
             name: self.config.name().into(),
@@ -117,8 +130,11 @@ impl Shared {
             breaker: report.breaker.map(|harm| harm.to_string()),
             offered: table.sum(|stats| &stats.offered),
             shed: self.shed.load(Relaxed),
-            requests: table.sum(|stats| &stats.requests),
-            unreadable_requests: table.sum(|stats| &stats.unreadable_requests),
+            shed_by_reset: self.resets.load(Relaxed),
+            requests,
+            unreadable_requests: unreadable,
+            unreadable_share: (unreadable as f64 / requests.max(1) as f64).min(1.0),
+            unreadable_reason: (unreadable > 0).then(|| self.why_unreadable(unreadable)),
             parked_connections,
             parked_requests: report.parked.iter().sum::<u64>() - parked_connections,
             cancels_forwarded: self.cancels_forwarded.load(Relaxed),

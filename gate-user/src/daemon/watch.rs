@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use super::gate::Shared;
@@ -17,7 +17,7 @@ use crate::{
         cgroup::Mounts,
         discover::{self, Server},
         load::{Hooks, Links},
-        privileges,
+        privileges::{self, Urgency},
         sched::Meter,
     },
 };
@@ -36,7 +36,7 @@ pub struct Watcher {
 struct Attachment {
     server: Server,
     meter: Meter,
-    _links: Links,
+    _links: [Links; 2],
 }
 
 impl Watcher {
@@ -53,7 +53,7 @@ impl Watcher {
     }
 
     pub fn run(mut self) {
-        privileges::run_early();
+        privileges::run(Urgency::Fair);
         for tick in (0..TICKS_PER_LOOK).cycle().skip(1) {
             thread::sleep(TICK);
             if self.shared.is_stopping() {
@@ -97,11 +97,30 @@ impl Watcher {
         // A socket must never meet two sets of hooks.
         self.attachment = None;
         let links = self.hooks.attach(&server)?;
+        let links = [links, self.probe_tls(&server)];
         self.shared.table.answered();
         let (config, cgroup) = (&self.shared.config, server.task_cgroup.clone());
         info!(gate = config.name(), port = config.port(), pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
         let meter = Meter::new(self.shared.sched_source, cgroup, self.shared.table.clone());
         self.attachment = Some(Attachment { server, meter, _links: links });
         Ok(())
+    }
+
+    /// Without the probe the gate still works, but never parks a request under TLS.
+    fn probe_tls(&mut self, server: &Server) -> Links {
+        let probe = server.libssl().and_then(|library| {
+            self.hooks
+                .probe_tls(&library)
+                .context("the server's libssl cannot be probed, which takes CAP_SYS_ADMIN")
+        });
+        let trouble = probe.as_ref().err().map(|error| format!("{error:#}"));
+        if let Some(trouble) = &trouble {
+            info!(
+                gate = self.shared.config.name(),
+                "requests under TLS will not be parked: {trouble}"
+            );
+        }
+        *self.shared.tls_unreadable.lock().unwrap() = trouble;
+        probe.unwrap_or_default()
     }
 }

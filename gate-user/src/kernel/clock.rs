@@ -22,3 +22,7 @@ impl Now {
         self.stamp.since(stamp).duration()
     }
 }
+
+pub fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("Linux has a clock for each thread").into()
+}

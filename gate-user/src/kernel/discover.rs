@@ -1,6 +1,6 @@
 //! Finds the server behind a port: its listeners, its process and its cgroups.
 
-use std::io::Read;
+use std::{io::Read, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla as _};
@@ -14,7 +14,7 @@ use nix::{
     sched::{CpuSet, sched_getaffinity},
     unistd::Pid,
 };
-use procfs::process::{FDTarget, Process};
+use procfs::process::{FDTarget, MMapPath, Process};
 use socket2::{Domain, Socket, Type};
 
 use super::cgroup::{Cgroup, Mounts};
@@ -119,6 +119,20 @@ impl Server {
     pub fn is_current(&self, listeners: &[Listener], mounts: &Mounts) -> bool {
         let cgroup = Process::new(self.pid).ok().and_then(|process| mounts.of(&process).ok());
         self.listeners == listeners && cgroup.as_ref() == Some(&self.task_cgroup)
+    }
+
+    /// The very file that the server has mapped, even if an upgrade has since replaced it, or its
+    /// path means something else in a container.
+    pub fn libssl(&self) -> Result<PathBuf> {
+        let is_libssl = |path: &MMapPath| match path {
+            MMapPath::Path(path) => path
+                .file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libssl.so")),
+            _ => false,
+        };
+        let map = Process::new(self.pid)?.maps()?.into_iter().find(|map| is_libssl(&map.pathname));
+        let (start, end) = map.context("the server does not link libssl dynamically")?.address;
+        Ok(format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid).into())
     }
 
     /// The CPUs that the server may really use. Its affinity reflects its cpuset.

@@ -5,6 +5,7 @@ use std::{
     fs::File,
     net::TcpListener,
     os::fd::{AsRawFd, OwnedFd},
+    path::Path,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,7 +14,7 @@ use aya::{
     maps::{CgroupArray, Map, SockMap},
     programs::{
         BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSock,
-        CgroupSockAddr, Program, ProgramError, SkLookup, SockOps,
+        CgroupSockAddr, Program, ProgramError, SkLookup, SockOps, UProbe, uprobe::UProbeScope,
     },
 };
 use aya_log::EbpfLogger;
@@ -127,6 +128,24 @@ impl Hooks {
             program.load(name, &btf).map_err(|error| refused(name, error))?;
             attach!(links, self.program(name)?, BtfTracePoint);
         }
+        Ok(links)
+    }
+
+    /// Starts reading the status of replies that go through this libssl.
+    pub fn probe_tls(&mut self, library: &Path) -> Result<Links> {
+        let program: &mut UProbe = self.program("ssl_write")?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(|error| refused("ssl_write", error))?;
+        }
+        let mut links = Links::default();
+        attach!(
+            links,
+            self.program("ssl_write")?,
+            UProbe,
+            "SSL_write",
+            library,
+            UProbeScope::AllProcesses
+        );
         Ok(links)
     }
 

@@ -38,17 +38,24 @@ pub fn allow_many_descriptors() -> Result<()> {
     Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }
 
-/// Puts the calling thread ahead of the database's tasks. A nice value would count only within a
-/// scheduling group, and each PostgreSQL backend can be a group of its own.
-pub fn run_first() -> nix::Result<()> {
-    let parameters = libc::sched_param { sched_priority: 1 };
-    // SAFETY: the pointer is valid for the call, and zero means the calling thread.
-    nix::errno::Errno::result(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &parameters) })
-        .map(drop)
+/// How urgently a thread needs a CPU. A nice value would count only within a scheduling group,
+/// and each PostgreSQL backend can be a group of its own, so the first two are real-time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    /// Ahead of the database, and of the daemon's other threads.
+    First = 2,
+    /// Ahead of the database.
+    Ahead = 1,
+    Fair = 0,
 }
 
-/// Favours the calling thread within its scheduling group, where that is allowed.
-pub fn run_early() {
-    // SAFETY: the call takes no pointers. On Linux, zero means the calling thread.
-    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
+/// Schedules the calling thread, as far as that is allowed. Threads that it starts are not affected.
+pub fn run(urgency: Urgency) {
+    let policy = if urgency == Urgency::Fair { libc::SCHED_OTHER } else { libc::SCHED_FIFO };
+    let parameters = libc::sched_param { sched_priority: urgency as i32 };
+    // SAFETY: the one pointer is valid for its call. On Linux, zero means the calling thread.
+    unsafe {
+        libc::setpriority(libc::PRIO_PROCESS, 0, -20);
+        libc::sched_setscheduler(0, policy | libc::SCHED_RESET_ON_FORK, &parameters);
+    }
 }

@@ -1,5 +1,9 @@
 //! The daemon's own listener: it accepts shed connections, and tells them why.
 
+mod budget;
+mod postgres;
+mod tls;
+
 use std::{
     cell::RefCell,
     io,
@@ -10,21 +14,22 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gate_common::{
-    record::State,
-    wire::postgres::{Opening, REFUSAL},
-};
+use gate_common::record::State;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpSocket, TcpStream},
     sync::Semaphore,
     task::{LocalSet, spawn_local},
     time::{sleep, timeout},
 };
 
+pub use self::tls::Tls;
 use super::{ACCEPT_RETRY, gate::Shared};
-use crate::kernel::{privileges, table::Handshakes};
+use crate::kernel::{
+    privileges::{self, Urgency},
+    table::Handshakes,
+};
 
 /// Refused clients may stay silent, so both their number and their time are bounded.
 const MOST_CLIENTS: usize = 2048;
@@ -43,10 +48,21 @@ struct Desk {
     shared: Arc<Shared>,
     handshakes: RefCell<Handshakes>,
     seats: Semaphore,
+    tls: Tls,
+}
+
+/// How a dialogue with a shed client ended.
+enum Outcome {
+    /// It has been told of the overload.
+    Told,
+    /// It cannot be told, and gets a reset.
+    Untold,
+    /// It wants this passed to the database.
+    Forward(Vec<u8>),
 }
 
 impl Refuser {
-    pub fn bind(shared: Arc<Shared>, handshakes: Handshakes) -> Result<Self> {
+    pub fn bind(shared: Arc<Shared>, handshakes: Handshakes, tls: Tls) -> Result<Self> {
         let mut listeners =
             vec![listen(Ipv4Addr::LOCALHOST.into()).context("cannot open the refuser's listener")?];
         // A host may have no IPv6 at all.
@@ -57,6 +73,7 @@ impl Refuser {
                 shared,
                 handshakes: handshakes.into(),
                 seats: Semaphore::new(MOST_CLIENTS),
+                tls,
             },
         })
     }
@@ -66,7 +83,7 @@ impl Refuser {
     }
 
     pub fn run(self) {
-        privileges::run_early();
+        privileges::run(Urgency::Ahead);
         let desk = Rc::new(self.desk);
         LocalSet::new().block_on(&super::runtime().expect("a runtime can be made"), async {
             for listener in self.listeners {
@@ -118,16 +135,20 @@ impl Desk {
             entry.shift(State::Free);
         }
 
-        let Ok(_seat) = self.seats.try_acquire() else {
-            self.shared.shed.fetch_add(1, Relaxed);
-            return reset(&stream);
+        let seat = self.seats.try_acquire();
+        let outcome = match seat {
+            Ok(_) => postgres::refuse(&mut stream, client.ip().to_canonical(), &self).await,
+            Err(_) => Outcome::Untold,
         };
-        if let Ok(Ok(Some(cancel))) = timeout(TO_SPEAK, hear(&mut stream)).await {
+        if let Outcome::Forward(cancel) = outcome {
             return timeout(TO_SPEAK, self.forward(&cancel, server)).await?;
         }
         self.shared.shed.fetch_add(1, Relaxed);
-        stream.write_all(REFUSAL).await?;
-        close(stream).await
+        if let Outcome::Told = outcome {
+            return close(stream).await;
+        }
+        self.shared.resets.fetch_add(1, Relaxed);
+        reset(&stream)
     }
 
     /// A CancelRequest is a new connection, and refusing it would keep the load up.
@@ -145,25 +166,6 @@ impl Desk {
         self.shared.cancels_forwarded.fetch_add(1, Relaxed);
         // The client takes the close to mean that the server has acted on it.
         stream.read(&mut [0]).await.map(drop)
-    }
-}
-
-/// Declines encryption until the client says what it wants. Gives a CancelRequest, whole.
-async fn hear(stream: &mut TcpStream) -> io::Result<Option<Vec<u8>>> {
-    let mut stream = BufReader::with_capacity(1024, stream);
-    loop {
-        let mut head = [0; 8];
-        stream.read_exact(&mut head).await?;
-        match Opening::parse(head) {
-            Opening::SslRequest | Opening::GssRequest => stream.write_all(b"N").await?,
-            Opening::CancelRequest(rest) => {
-                let mut cancel = head.to_vec();
-                cancel.resize(head.len() + rest, 0);
-                stream.read_exact(&mut cancel[head.len()..]).await?;
-                return Ok(Some(cancel));
-            }
-            Opening::Startup => return Ok(None),
-        }
     }
 }
 

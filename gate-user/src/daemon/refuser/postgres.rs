@@ -1,0 +1,97 @@
+//! Takes a PostgreSQL client as far as its StartupMessage, and refuses that. It is never asked
+//! for a password.
+
+use std::{io, net::IpAddr};
+
+use gate_common::wire::{
+    postgres::{Opening, REFUSAL},
+    tls::HANDSHAKE,
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
+    net::TcpStream,
+    time::{Instant, timeout_at},
+};
+
+use super::{Desk, Outcome, TO_SPEAK};
+
+enum Wish {
+    Login,
+    Tls,
+    /// With the whole CancelRequest.
+    Cancel(Vec<u8>),
+}
+
+pub async fn refuse(stream: &mut TcpStream, client: IpAddr, desk: &Desk) -> Outcome {
+    let deadline = Instant::now() + TO_SPEAK;
+    let mut stream = BufReader::with_capacity(1024, stream);
+    let may_encrypt = !desk.shared.table.declines_tls();
+    let opening = async {
+        // Since PostgreSQL 17, a client may begin with the handshake itself.
+        if stream.fill_buf().await?.first() == Some(&HANDSHAKE) {
+            return Ok(may_encrypt.then_some(Wish::Tls));
+        }
+        match hear(&mut stream, may_encrypt).await? {
+            Wish::Tls if !desk.tls.will_talk_to(client) => Ok(None),
+            Wish::Tls => stream.write_all(b"S").await.map(|()| Some(Wish::Tls)),
+            other => Ok(Some(other)),
+        }
+    };
+    match timeout_at(deadline, opening).await {
+        Ok(Ok(Some(Wish::Tls))) => {
+            timeout_at(deadline, refuse_encrypted(&mut stream, client, desk))
+                .await
+                .unwrap_or(Outcome::Untold)
+        }
+        Ok(Ok(Some(wish))) => answer(&mut stream, wish).await,
+        Ok(Ok(None) | Err(_)) => Outcome::Untold,
+        // A silent client may yet read.
+        Err(_) => answer(&mut stream, Wish::Login).await,
+    }
+}
+
+async fn refuse_encrypted(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    client: IpAddr,
+    desk: &Desk,
+) -> Outcome {
+    let dialogue = async |stream: &mut _| {
+        let wish = hear(stream, false).await?;
+        Ok(answer(stream, wish).await)
+    };
+    desk.tls.talk(stream, client, &desk.shared, dialogue).await.unwrap_or(Outcome::Untold)
+}
+
+/// Declines encryption that is not to be had, until the client asks for something else.
+async fn hear(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    may_encrypt: bool,
+) -> io::Result<Wish> {
+    // GSS, then TLS, then what it came for.
+    for _ in 0..3 {
+        let mut head = [0; 8];
+        stream.read_exact(&mut head).await?;
+        match Opening::parse(head) {
+            Opening::SslRequest if may_encrypt => return Ok(Wish::Tls),
+            Opening::SslRequest | Opening::GssRequest => stream.write_all(b"N").await?,
+            Opening::CancelRequest(rest) => {
+                let mut cancel = head.to_vec();
+                cancel.resize(head.len() + rest, 0);
+                stream.read_exact(&mut cancel[head.len()..]).await?;
+                return Ok(Wish::Cancel(cancel));
+            }
+            Opening::Startup => break,
+        }
+    }
+    Ok(Wish::Login)
+}
+
+async fn answer(stream: &mut (impl AsyncWrite + Unpin), wish: Wish) -> Outcome {
+    match wish {
+        Wish::Cancel(cancel) => Outcome::Forward(cancel),
+        _ if stream.write_all(REFUSAL).await.is_ok() && stream.flush().await.is_ok() => {
+            Outcome::Told
+        }
+        _ => Outcome::Untold,
+    }
+}

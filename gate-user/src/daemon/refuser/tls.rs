@@ -1,0 +1,148 @@
+//! The refuser's side of a TLS session.
+
+use std::{
+    cell::{Cell, RefCell},
+    future::poll_fn,
+    io,
+    net::IpAddr,
+    pin::pin,
+    sync::Arc,
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{Acceptor, NoServerSessionStorage},
+};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
+
+use super::budget::{Budget, Reception};
+use crate::{config::GateConfig, daemon::gate::Shared, kernel::clock::thread_cpu_time};
+
+pub struct Tls {
+    config: Arc<ServerConfig>,
+    is_throw_away: bool,
+    budget: RefCell<Budget>,
+    has_warned: Cell<bool>,
+}
+
+impl Tls {
+    pub fn new(gate: &GateConfig, cpus: f64) -> Result<Self> {
+        let (chain, key) = match gate.certificate() {
+            Some((cert, key)) => {
+                let chain = CertificateDer::pem_file_iter(cert)
+                    .and_then(Iterator::collect::<Result<Vec<_>, _>>);
+                let chain = chain
+                    .with_context(|| format!("cannot read the tls_cert {}", cert.display()))?;
+                ensure!(
+                    !chain.is_empty(),
+                    "the tls_cert {} holds no certificate in PEM form",
+                    cert.display()
+                );
+                let context = || {
+                    format!("cannot read an unencrypted PEM key from the tls_key {}", key.display())
+                };
+                (chain, PrivateKeyDer::from_pem_file(key).with_context(context)?)
+            }
+            None => throw_away()?,
+        };
+        #[allow(
+            deprecated,
+            reason = "it lacks post-quantum key exchange, which would cost CPU to protect a refusal"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        let config = ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key);
+        let mut config = config.with_context(|| {
+            format!("the tls_cert and tls_key of gate \"{}\" do not work together", gate.name())
+        })?;
+        // Direct TLS requires it.
+        config.alpn_protocols = vec![b"postgresql".into()];
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(Self {
+            config: config.into(),
+            is_throw_away: gate.certificate().is_none(),
+            budget: Budget::new(cpus, Instant::now()).into(),
+            has_warned: false.into(),
+        })
+    }
+
+    pub fn will_talk_to(&self, client: IpAddr) -> bool {
+        self.budget.borrow_mut().allows(client, Instant::now())
+    }
+
+    /// Holds a dialogue inside TLS. None if there is no CPU time for it, or the client leaves.
+    pub async fn talk<S: AsyncRead + AsyncWrite + Unpin, T>(
+        &self,
+        stream: S,
+        client: IpAddr,
+        shared: &Shared,
+        dialogue: impl AsyncFnOnce(&mut TlsStream<S>) -> io::Result<T>,
+    ) -> Option<T> {
+        let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await.ok()?;
+        // Asked again, since a whole burst may have been promised the same CPU time.
+        if !self.will_talk_to(client) {
+            return None;
+        }
+        self.budget.borrow_mut().begin(client);
+        let result = self
+            .charged(async { dialogue(&mut hello.into_stream(self.config.clone()).await?).await })
+            .await;
+        if self.is_throw_away {
+            self.note(client, reception(&result), shared);
+        }
+        result.ok()
+    }
+
+    async fn charged<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            let before = thread_cpu_time();
+            let poll = work.as_mut().poll(context);
+            self.budget.borrow_mut().spend(thread_cpu_time() - before);
+            poll
+        })
+        .await
+    }
+
+    /// A reset alarms a client less than a certificate that it cannot trust.
+    fn note(&self, client: IpAddr, reception: Reception, shared: &Shared) {
+        let (mut budget, now) = (self.budget.borrow_mut(), Instant::now());
+        budget.received(client, reception, now);
+        if budget.shuns(client, now) && !self.has_warned.replace(true) {
+            tracing::warn!(
+                gate = shared.config.name(),
+                "{client} rejected the throw-away certificate, so its refusals are now resets; \
+                 set tls_cert and tls_key to the database's own to let it see the overload message"
+            );
+        }
+    }
+}
+
+fn reception<T>(result: &io::Result<T>) -> Reception {
+    let Err(error) = result else { return Reception::Accepted };
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        // OpenSSL may send its alert before it has switched keys.
+        Some(rustls::Error::AlertReceived(_) | rustls::Error::DecryptError) => Reception::Rejected,
+        _ => Reception::Left,
+    }
+}
+
+/// An elliptic curve signs some twenty times faster than RSA.
+fn throw_away() -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+    let key = rcgen::KeyPair::generate()?;
+    let mut parameters = rcgen::CertificateParams::default();
+    parameters
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, "dbweir: the server is overloaded");
+    Ok((
+        vec![parameters.self_signed(&key)?.into()],
+        PrivateKeyDer::Pkcs8(key.serialize_der().into()),
+    ))
+}
