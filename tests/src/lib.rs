@@ -6,6 +6,7 @@
 
 pub mod client;
 pub mod gate;
+pub mod hosts;
 pub mod metrics;
 pub mod network;
 pub mod pgbench;

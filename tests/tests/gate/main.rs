@@ -1,6 +1,7 @@
 //! The real binary in front of a real PostgreSQL. Speed is left to `cargo xtask bench`.
 
 mod breaker;
+mod classes;
 mod cleanup;
 mod commands;
 mod crashes;

@@ -1,6 +1,7 @@
 //! Timed cases, each measured with the gate and without it in the same run.
 
 mod beside;
+mod classes;
 mod pools;
 mod row;
 mod storms;
@@ -116,7 +117,8 @@ fn cases(options: &Options) -> Result<Vec<Case>> {
     let wanted = |case: &Case| {
         options.filters.is_empty() || options.filters.iter().any(|part| case.name.contains(part))
     };
-    let all = [storms::cases(), pools::cases(), beside::cases()].into_iter().flatten();
+    let all =
+        [storms::cases(), pools::cases(), beside::cases(), classes::cases()].into_iter().flatten();
     let cases: Vec<_> = all.filter(wanted).collect();
     ensure!(!cases.is_empty(), "no case has such a name: see `cargo xtask bench --list`");
     Ok(cases)

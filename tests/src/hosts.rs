@@ -1,0 +1,1 @@
+//! More clients: on other hosts, and in cgroups of their own.

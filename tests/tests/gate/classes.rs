@@ -1,0 +1,1 @@
+//! Who waits: classes, valves and elastic work.
