@@ -37,10 +37,24 @@ pub fn binary() -> Result<PathBuf> {
 pub struct GateOptions {
     /// `None` leaves the limit to the gate.
     pub limit: Option<u32>,
+    /// More TOML for the end of the `[[gate]]` table.
+    pub settings: String,
     /// More arguments for `dbweir run`.
     pub arguments: Vec<String>,
+    /// A program and its arguments, such as `setpriv`, that the daemon's command line is given to.
+    pub wrapper: Vec<String>,
     /// Unless this is set, the daemon's log is printed when the gate is dropped.
     pub quiet: bool,
+}
+
+impl GateOptions {
+    /// `None` where the command line says it all.
+    fn config(&self) -> Option<String> {
+        let limit = self.limit.map(|limit| format!("limit = {limit}\n")).unwrap_or_default();
+        let settings = limit + &self.settings;
+        (!settings.is_empty())
+            .then(|| format!("[[gate]]\nname = \"main\"\nport = {PORT}\n{settings}\n"))
+    }
 }
 
 /// One gate in `dbweir status --json`.
@@ -61,6 +75,11 @@ pub struct Status {
     pub breaker: Option<String>,
     pub offered: usize,
     pub shed: usize,
+    pub shed_by_reset: usize,
+    pub cancels_forwarded: usize,
+    pub unreadable_requests: usize,
+    pub unreadable_share: f64,
+    pub unreadable_reason: Option<String>,
     pub requests: usize,
     pub parked_connections: usize,
     pub parked_requests: usize,
@@ -86,12 +105,13 @@ pub struct Gate {
 impl Gate {
     pub(crate) fn start(lab: &Lab, options: &GateOptions) -> Result<Self> {
         let control_socket = lab.dir().join("control.sock");
-        let mut command = lab.server.command(binary()?);
+        // `env` runs whatever follows it, be that a wrapper or the daemon.
+        let mut command = lab.server.command("env");
+        command.args(&options.wrapper).arg(binary()?);
         command.arg("run").args(&options.arguments);
         command.arg("--control-socket").arg(&control_socket);
         command.args(["--metrics-listen", &METRICS.to_string()]);
-        if let Some(limit) = options.limit {
-            let config = format!("[[gate]]\nname = \"main\"\nport = {PORT}\nlimit = {limit}\n");
+        if let Some(config) = options.config() {
             command.arg("--config").arg(lab.write_file("dbweir.toml", &config)?);
         } else {
             command.args(["--port", &PORT.to_string()]);
