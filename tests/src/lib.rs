@@ -4,6 +4,7 @@
 //! daemon share the server's host and one CPU; the clients have the other host and another CPU.
 //! Nothing of a lab outlives the process that made it.
 
+pub mod certificates;
 pub mod client;
 pub mod gate;
 pub mod hosts;
@@ -19,6 +20,7 @@ pub mod wait;
 pub mod wire;
 
 use std::{
+    ffi::OsStr,
     fs,
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
@@ -37,7 +39,11 @@ use place::{Cpus, Place};
 use postgres::{Listen, Postgres};
 use process::Process;
 use scope::Scope;
-use wire::postgres::Target;
+use wire::{
+    postgres::Target,
+    scram::Password,
+    tls::{Tls, Version},
+};
 
 /// Labs use the same two CPUs, so they take turns.
 static TURN: Mutex<()> = Mutex::new(());
@@ -55,6 +61,7 @@ pub struct Lab {
     pub client: Place,
     /// What [`Lab::connect`], [`Lab::tool`] and [`Lab::target`] aim at.
     pub address: SocketAddr,
+    password: Password,
     rows_per_second: f64,
     // Fields drop in order: the scope is cleared last, and only then is the turn passed on.
     scope: Scope,
@@ -68,6 +75,15 @@ impl Lab {
     }
 
     pub fn listening(listen: Listen) -> Result<Self> {
+        Self::new(listen, None)
+    }
+
+    /// The database offers this version of TLS and asks for SCRAM, and all clients require TLS.
+    pub fn encrypted(version: Version) -> Result<Self> {
+        Self::new(Listen::Both, Some(version))
+    }
+
+    fn new(listen: Listen, tls: Option<Version>) -> Result<Self> {
         ensure!(
             geteuid().is_root(),
             "a lab makes cgroups and network namespaces, which takes root: use `cargo xtask`"
@@ -83,13 +99,15 @@ impl Lab {
             Listen::V6 => Family::V6,
             _ => Family::V4,
         };
+        let addresses = [Family::V4, Family::V6].map(|family| network.server.address(family));
         let mut lab = Self {
             clients: Clients::at(&client)?,
-            database: Postgres::start(home, scope.dir(), listen)?,
+            database: Postgres::start(home, scope.dir(), listen, tls, addresses)?,
             address: (network.server.address(family), postgres::PORT).into(),
             network,
             server,
             client,
+            password: Password::new(postgres::PASSWORD),
             rows_per_second: 0.0,
             scope,
             _turn: turn,
@@ -122,6 +140,8 @@ impl Lab {
             address: self.address,
             user: postgres::SUPERUSER.into(),
             database: postgres::DATABASE.into(),
+            password: Some(self.password.clone()),
+            tls: self.database.tls().map(Tls::negotiated),
         }
     }
 
@@ -131,13 +151,21 @@ impl Lab {
 
     /// One of PostgreSQL's client programs, set to reach the database from the clients' host.
     pub fn tool(&self, name: &str) -> Command {
-        let mut command = self.client.command(self.database.program(name));
+        self.client_program(self.database.program(name))
+    }
+
+    /// Any program on the clients' host, with libpq's variables set to reach the database.
+    pub fn client_program(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.client.command(program);
         command
             .current_dir(self.dir())
             .env("PGHOST", self.address.ip().to_string())
             .env("PGPORT", self.address.port().to_string())
             .env("PGUSER", postgres::SUPERUSER)
             .env("PGDATABASE", postgres::DATABASE);
+        if self.database.tls().is_some() {
+            command.env("PGSSLMODE", "require").env("PGPASSWORD", postgres::PASSWORD);
+        }
         command
     }
 

@@ -1,23 +1,28 @@
 //! A throw-away PostgreSQL, from Debian's binaries.
 
 use std::{
+    collections::BTreeSet,
     fs,
+    net::IpAddr,
     os::unix::fs::chown,
     path::{Path, PathBuf},
     process::Command,
     sync::OnceLock,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
+    certificates::Certificates,
     place::{Place, nobody},
     process::{Process, Run, Signal},
     scope::Scope,
+    wire::tls::Version,
 };
 
 pub const PORT: u16 = 5432;
 pub const SUPERUSER: &str = "postgres";
+pub const PASSWORD: &str = "throw-away";
 pub const DATABASE: &str = "postgres";
 
 /// Nothing here runs in the background or waits for a disk, so that runs can be compared.
@@ -31,9 +36,6 @@ const SETTINGS: &str = "
     jit = off
     max_parallel_workers_per_gather = 0
 ";
-
-/// The wire has no one on it but the lab's own hosts.
-const ACCESS: &str = "host all all all trust\nhost replication all all trust\n";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Listen {
@@ -55,18 +57,48 @@ struct Launch {
     bin: PathBuf,
     dir: PathBuf,
     listen: Listen,
+    tls: Option<(Version, Certificates)>,
 }
 
 impl Postgres {
-    pub(crate) fn start(place: Place, dir: &Path, listen: Listen) -> Result<Self> {
+    pub(crate) fn start(
+        place: Place,
+        dir: &Path,
+        listen: Listen,
+        tls: Option<Version>,
+        addresses: [IpAddr; 2],
+    ) -> Result<Self> {
         let bin = bin_dir().context("PostgreSQL is not installed: run `cargo xtask setup`")?;
-        let launch = Launch { place, bin, dir: dir.into(), listen };
+        let mut launch = Launch { place, bin, dir: dir.into(), listen, tls: None };
         Command::new("cp").arg("-a").arg(launch.template()?).arg(launch.data()).run()?;
+        if let Some(version) = tls {
+            let certificates = Certificates::issue(dir, addresses)?;
+            give_to_server(&certificates.server_key)?;
+            launch.tls = Some((version, certificates));
+        }
+        // The wire has no one on it but the lab's own hosts, so a password is only for realism.
+        let method = if tls.is_some() { "scram-sha-256" } else { "trust" };
+        let access = format!("host all all all {method}\nhost replication all all {method}\n");
+        fs::write(launch.data().join("pg_hba.conf"), access)?;
         Ok(Self { postmaster: launch.postmaster()?, launch })
     }
 
     pub fn program(&self, name: &str) -> PathBuf {
         self.launch.bin.join(name)
+    }
+
+    /// The one version that the server speaks, if it has TLS on.
+    pub fn tls(&self) -> Option<Version> {
+        self.launch.tls.as_ref().map(|(version, _)| *version)
+    }
+
+    pub fn certificates(&self) -> Result<&Certificates> {
+        Ok(&self.launch.tls.as_ref().context("this server has TLS off")?.1)
+    }
+
+    /// The private copy of libssl that the server loads when it starts.
+    pub fn libssl(&self) -> Result<PathBuf> {
+        self.launch.private_libssl()
     }
 
     /// Signals the postmaster alone, not its backends.
@@ -113,15 +145,18 @@ impl Launch {
             return Ok(made.dir());
         }
         let scope = Scope::new()?;
-        let (data, user) = (scope.dir(), nobody()?);
-        chown(data, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?;
+        let (data, password) = (scope.dir(), self.dir.join("password"));
+        fs::write(&password, PASSWORD)?;
+        give_to_server(&password)?;
+        give_to_server(data)?;
         self.place
             .unprivileged(self.bin.join("initdb"))?
-            .args(["--no-sync", "--auth=trust", "--no-locale", "--username", SUPERUSER])
+            .args(["--no-sync", "--auth=scram-sha-256", "--no-locale", "--username", SUPERUSER])
+            .arg("--pwfile")
+            .arg(password)
             .arg(data)
             .run()?;
         fs::write(data.join("postgresql.conf"), SETTINGS)?;
-        fs::write(data.join("pg_hba.conf"), ACCESS)?;
         Ok(TEMPLATE.get_or_init(|| scope).dir())
     }
 
@@ -133,13 +168,48 @@ impl Launch {
         };
         let mut command = self.place.unprivileged(self.bin.join("postgres"))?;
         command.args(["-h", addresses, "-p", &PORT.to_string(), "-D"]).arg(self.data());
-        command.env("LD_LIBRARY_PATH", private_libssl(&self.bin.join("postgres"), &self.dir)?);
+        self.private_libssl()?;
+        command.env("LD_LIBRARY_PATH", self.libraries());
+        if let Some((version, certificates)) = &self.tls {
+            command.args([
+                "--ssl=on".into(),
+                format!("--ssl_min_protocol_version={}", version.name()),
+                format!("--ssl_max_protocol_version={}", version.name()),
+                format!("--ssl_cert_file={}", certificates.server.display()),
+                format!("--ssl_key_file={}", certificates.server_key.display()),
+            ]);
+        }
         if let Listen::DualStack = self.listen {
             command.env("LD_PRELOAD", self.dual_stack_library()?);
         }
         let mut postmaster = Process::start(&mut command, &self.dir)?;
         postmaster.wait_for_log("ready to accept connections")?;
+        // The loader would fall back on the host's own copy without a word.
+        let pid_file = fs::read_to_string(self.data().join("postmaster.pid"))?;
+        let mapped = mapped_libssl(pid_file.lines().next().unwrap_or_default())?;
+        ensure!(
+            mapped.iter().all(|file| file.starts_with(self.libraries())),
+            "the server maps a libssl that is not the lab's: {mapped:?}"
+        );
         Ok(postmaster)
+    }
+
+    fn libraries(&self) -> PathBuf {
+        self.dir.join("lib")
+    }
+
+    /// Copies the libssl that the server links, once for each lab. The gate probes the file that
+    /// its server has mapped, and a probe affects all who map that file.
+    fn private_libssl(&self) -> Result<PathBuf> {
+        let libraries = Command::new("ldd").arg(self.bin.join("postgres")).run()?;
+        let shared = libraries.split_whitespace().find(|word| word.contains("/libssl.so"));
+        let shared = Path::new(shared.context("the server does not link libssl")?);
+        let private = self.libraries().join(shared.file_name().unwrap_or_default());
+        if !private.exists() {
+            fs::create_dir_all(self.libraries())?;
+            fs::copy(shared, &private)?;
+        }
+        Ok(private)
     }
 
     fn dual_stack_library(&self) -> Result<PathBuf> {
@@ -150,18 +220,15 @@ impl Launch {
     }
 }
 
-/// Copies the libssl that a server links, once for each lab, and gives the copy's directory. The
-/// gate probes the file that its server has mapped, and a probe affects all who map that file.
-fn private_libssl(server: &Path, dir: &Path) -> Result<PathBuf> {
-    let private = dir.join("lib");
-    if !private.exists() {
-        let libraries = Command::new("ldd").arg(server).run()?;
-        let shared = libraries.split_whitespace().find(|word| word.contains("/libssl.so"));
-        let shared = Path::new(shared.context("the server does not link libssl")?);
-        fs::create_dir(&private)?;
-        fs::copy(shared, private.join(shared.file_name().unwrap_or_default()))?;
-    }
-    Ok(private)
+fn give_to_server(path: &Path) -> Result<()> {
+    let user = nobody()?;
+    Ok(chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?)
+}
+
+/// The files named like libssl that a process has mapped.
+pub fn mapped_libssl(pid: &str) -> Result<BTreeSet<PathBuf>> {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
+    Ok(maps.split_whitespace().filter(|word| word.contains("/libssl")).map(PathBuf::from).collect())
 }
 
 /// The programs of the newest server that is installed.

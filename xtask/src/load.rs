@@ -1,6 +1,6 @@
 //! The load generator, aimed at a server of the user's choice.
 
-use std::{net::SocketAddr, thread, time::Duration};
+use std::{env, net::SocketAddr, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -8,15 +8,23 @@ use humantime::parse_duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use lab::{
     client::{Arrivals, Clients, Load, Report, RunningLoad},
-    wire::postgres::Target,
+    wire::{
+        postgres::Target,
+        scram::Password,
+        tls::{Tls, Version},
+    },
 };
 
 use crate::table;
 
 #[derive(Args)]
 pub struct Options {
-    /// The server, as IP:PORT. It must trust the user and allow plaintext
+    /// The server, as IP:PORT. If it asks for SCRAM, the password is taken from PGPASSWORD
     address: SocketAddr,
+    /// Require this version of TLS, 1.2 or 1.3, and count a reset login as refused. The server's
+    /// certificate is not verified
+    #[arg(long, value_name = "VERSION")]
+    tls: Option<Version>,
     /// New connections per second, on average
     #[arg(long)]
     rate: f64,
@@ -56,8 +64,13 @@ pub fn run(options: Options) -> Result<()> {
         deadline: options.deadline,
         patience: (!options.never_give_up).then_some(patience),
     };
-    let target =
-        Target { address: options.address, user: options.user, database: options.database };
+    let target = Target {
+        address: options.address,
+        user: options.user,
+        database: options.database,
+        password: env::var("PGPASSWORD").ok().as_deref().map(Password::new),
+        tls: options.tls.map(Tls::negotiated),
+    };
     let clients = Clients::here()?;
     let report = watch(load.start(&clients, target))?;
     table::print_series(&report, span);

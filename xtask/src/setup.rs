@@ -35,6 +35,7 @@ const PACKAGES: &[(&str, Sign)] = &[
     ("iproute2", Sign::Program("ip")),
     ("ethtool", Sign::Program("ethtool")),
     ("nftables", Sign::Program("nft")),
+    ("openssl", Sign::Program("openssl")),
     ("util-linux", Sign::Program("setpriv")),
 ];
 

@@ -25,6 +25,9 @@ use crate::{
     wire::postgres::{Connection, Request, ServerError, Target},
 };
 
+/// Stands for the message of a refusal that had none.
+pub const RESET: &str = "connection reset";
+
 #[derive(Clone, Copy, Debug)]
 pub enum Arrivals {
     Poisson {
@@ -162,20 +165,27 @@ impl Shared {
             None => Outcome::TimedOut,
             Some(Ok(())) if latency > self.load.deadline => Outcome::Late,
             Some(Ok(())) => Outcome::Answered,
-            Some(Err(error))
-                if ServerError::inside(&error).is_some_and(ServerError::is_refusal) =>
-            {
-                Outcome::Refused(error.to_string())
-            }
-            Some(Err(error)) => Outcome::Failed(error.to_string()),
+            Some(Err(outcome)) => outcome,
         };
         self.attempts.lock().unwrap().push(Attempt { arrived, latency, outcome });
     }
 
-    async fn visit(&self) -> io::Result<()> {
-        let mut connection = Connection::open(&self.target).await?;
-        connection.ask(Request::Simple(&self.load.query)).await?;
-        connection.close().await
+    async fn visit(&self) -> Result<(), Outcome> {
+        let failed = |error: io::Error| Outcome::Failed(error.to_string());
+        let mut connection = Connection::open(&self.target).await.map_err(|error| {
+            self.refusal(&error).map_or_else(|| failed(error), Outcome::Refused)
+        })?;
+        connection.ask(Request::Simple(&self.load.query)).await.map_err(failed)?;
+        connection.close().await.map_err(failed)
+    }
+
+    /// What the client heard, if its login was refused. A gate with no CPU time for a handshake
+    /// can only say so by a reset.
+    fn refusal(&self, error: &io::Error) -> Option<String> {
+        if let io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe = error.kind() {
+            return self.target.tls.is_some().then(|| RESET.into());
+        }
+        ServerError::inside(error).filter(|it| it.is_refusal()).map(ServerError::to_string)
     }
 
     fn report(&self) -> Report {

@@ -15,7 +15,7 @@ use tokio::{
     time::timeout,
 };
 
-pub use load::{Arrivals, Load, RunningLoad};
+pub use load::{Arrivals, Load, RESET, RunningLoad};
 pub use pool::{Pool, Step};
 pub use report::{Report, Summary};
 pub use session::Session;

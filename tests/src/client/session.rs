@@ -8,7 +8,10 @@ use tokio::runtime::Handle;
 use super::{Clients, Task, block_on};
 use crate::{
     wait::HANG,
-    wire::postgres::{Connection, Request, Target},
+    wire::{
+        postgres::{Connection, Request, Target},
+        tls::Tls,
+    },
 };
 
 pub struct Session {
@@ -53,8 +56,13 @@ impl Session {
         &self.connection.notifications
     }
 
+    /// In plaintext, as libpq before 17 does even for an encrypted session.
     pub fn cancel(&self) -> Result<()> {
-        Ok(Task::spawn(&self.runtime, self.connection.cancel()).join()??)
+        self.cancel_with(None)
+    }
+
+    pub fn cancel_with(&self, tls: Option<Tls>) -> Result<()> {
+        Ok(Task::spawn(&self.runtime, self.connection.cancel(tls)).join()??)
     }
 
     pub fn stop_sending(&mut self) -> Result<()> {

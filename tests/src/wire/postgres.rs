@@ -4,9 +4,12 @@ use std::{error::Error, fmt, io, net::SocketAddr, time::Duration};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use postgres_protocol::message::{
-    backend::{DataRowBody, ErrorResponseBody, Message},
-    frontend,
+use postgres_protocol::{
+    authentication::sasl::SCRAM_SHA_256,
+    message::{
+        backend::{DataRowBody, ErrorResponseBody, Message},
+        frontend,
+    },
 };
 use socket2::SockRef;
 use tokio::{
@@ -14,11 +17,19 @@ use tokio::{
     net::TcpStream,
 };
 
+use super::{
+    scram::{Exchange, Password},
+    tls::{Stream, Tls},
+};
+
 #[derive(Clone, Debug)]
 pub struct Target {
     pub address: SocketAddr,
     pub user: String,
     pub database: String,
+    pub password: Option<Password>,
+    /// With this, a server that declines TLS is an error.
+    pub tls: Option<Tls>,
 }
 
 /// What a client can send once it has logged in.
@@ -92,7 +103,7 @@ impl fmt::Display for ServerError {
 impl Error for ServerError {}
 
 pub struct Connection {
-    stream: TcpStream,
+    stream: Box<dyn Stream>,
     inbox: BytesMut,
     cancel_request: BytesMut,
     /// The payloads of the notifications that have come so far.
@@ -101,10 +112,8 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(target: &Target) -> io::Result<Self> {
-        let stream = TcpStream::connect(target.address).await?;
-        stream.set_nodelay(true)?;
         let mut connection = Self {
-            stream,
+            stream: dial(target.address, target.tls.as_ref()).await?,
             inbox: BytesMut::new(),
             cancel_request: BytesMut::new(),
             notifications: Vec::new(),
@@ -113,12 +122,39 @@ impl Connection {
         let names = [("user", &*target.user), ("database", &*target.database)];
         frontend::startup_message(names, &mut startup)?;
         connection.send(&startup).await?;
+        connection.authenticate(target.password.as_ref()).await?;
         connection.reply().await?;
         Ok(connection)
     }
 
+    async fn authenticate(&mut self, password: Option<&Password>) -> io::Result<()> {
+        let exchange = Exchange::new();
+        loop {
+            let mut out = BytesMut::new();
+            match (self.message().await?, password) {
+                (Message::AuthenticationOk, _) => return Ok(()),
+                (Message::ErrorResponse(body), _) => {
+                    return Err(io::Error::other(ServerError::parse(&body)?));
+                }
+                (_, None) => return Err(io::Error::other("the server wants a password")),
+                (Message::AuthenticationSasl(_), _) => {
+                    let greeting = exchange.greeting();
+                    frontend::sasl_initial_response(SCRAM_SHA_256, greeting.as_bytes(), &mut out)?;
+                }
+                (Message::AuthenticationSaslContinue(challenge), Some(password)) => {
+                    let answer = exchange.answer(&text(challenge.data()), password)?;
+                    frontend::sasl_response(answer.as_bytes(), &mut out)?;
+                }
+                (Message::AuthenticationSaslFinal(_), _) => continue,
+                _ => return Err(io::Error::other("only trust and SCRAM are spoken")),
+            }
+            self.send(&out).await?;
+        }
+    }
+
     pub async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.stream.write_all(bytes).await
+        self.stream.write_all(bytes).await?;
+        self.stream.flush().await
     }
 
     /// Reads until it is the client's turn, and returns the rows, with `|` between columns.
@@ -144,13 +180,6 @@ impl Connection {
                     error if error.severity == "ERROR" => failure = Some(error),
                     fatal => return Err(io::Error::other(fatal)),
                 },
-                Message::AuthenticationCleartextPassword
-                | Message::AuthenticationMd5Password(_)
-                | Message::AuthenticationSasl(_) => {
-                    return Err(io::Error::other(
-                        "the server wants a password; only trust is spoken",
-                    ));
-                }
                 _ => {}
             }
         }
@@ -162,13 +191,17 @@ impl Connection {
     }
 
     /// Sends a CancelRequest for this connection's query, on a new connection.
-    pub fn cancel(&self) -> impl Future<Output = io::Result<()>> + use<> {
-        let (server, request) = (self.stream.peer_addr(), self.cancel_request.clone());
+    pub fn cancel(&self, tls: Option<Tls>) -> impl Future<Output = io::Result<()>> + use<> {
+        let (server, request) = (self.stream.socket().peer_addr(), self.cancel_request.clone());
         async move {
-            let mut stream = TcpStream::connect(server?).await?;
+            let mut stream = dial(server?, tls.as_ref()).await?;
             stream.write_all(&request).await?;
-            stream.read_to_end(&mut Vec::new()).await?;
-            Ok(())
+            stream.flush().await?;
+            match stream.read_to_end(&mut Vec::new()).await {
+                // The close is the whole answer, with TLS's own goodbye or without.
+                Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+                _ => Ok(()),
+            }
         }
     }
 
@@ -185,7 +218,7 @@ impl Connection {
     }
 
     pub fn reset(self) -> io::Result<()> {
-        SockRef::from(&self.stream).set_linger(Some(Duration::ZERO))
+        SockRef::from(self.stream.socket()).set_linger(Some(Duration::ZERO))
     }
 
     async fn message(&mut self) -> io::Result<Message> {
@@ -199,6 +232,22 @@ impl Connection {
             }
         }
     }
+}
+
+async fn dial(server: SocketAddr, tls: Option<&Tls>) -> io::Result<Box<dyn Stream>> {
+    let mut socket = TcpStream::connect(server).await?;
+    socket.set_nodelay(true)?;
+    let Some(tls) = tls else { return Ok(Box::new(socket)) };
+    if !tls.is_direct() {
+        let mut request = BytesMut::new();
+        frontend::ssl_request(&mut request);
+        socket.write_all(&request).await?;
+        let answer = char::from(socket.read_u8().await?);
+        if answer != 'S' {
+            return Err(io::Error::other(format!("the server answered {answer} to TLS")));
+        }
+    }
+    Ok(Box::new(tls.handshake(socket).await?))
 }
 
 fn columns(row: &DataRowBody) -> io::Result<String> {

@@ -5,6 +5,7 @@ mod classes;
 mod cleanup;
 mod commands;
 mod crashes;
+mod libssl;
 mod line;
 mod nat;
 mod no_harm;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
-use lab::{Lab, gate::GateOptions};
+use lab::{Lab, gate::GateOptions, wire::tls::Version};
 
 use row::Row;
 
@@ -33,6 +33,9 @@ pub struct Options {
     /// The length of each run [default: 15 for storms, else 3 to 8]
     #[arg(long, value_parser = value_parser!(u64).range(1..))]
     seconds: Option<u64>,
+    /// Log in by SCRAM under this version of TLS, 1.2 or 1.3
+    #[arg(long, value_name = "VERSION")]
+    tls: Option<Version>,
     /// Give the gate a fixed limit
     #[arg(long)]
     limit: Option<u32>,
@@ -117,8 +120,9 @@ fn cases(options: &Options) -> Result<Vec<Case>> {
     let wanted = |case: &Case| {
         options.filters.is_empty() || options.filters.iter().any(|part| case.name.contains(part))
     };
-    let all =
-        [storms::cases(), pools::cases(), beside::cases(), classes::cases()].into_iter().flatten();
+    let all = [storms::cases(options), pools::cases(), beside::cases(), classes::cases()]
+        .into_iter()
+        .flatten();
     let cases: Vec<_> = all.filter(wanted).collect();
     ensure!(!cases.is_empty(), "no case has such a name: see `cargo xtask bench --list`");
     Ok(cases)
@@ -136,7 +140,8 @@ pub fn run(options: &Options) -> Result<()> {
     let (mut results, mut broken) = (Vec::new(), Vec::new());
     for (case, number) in cases.iter().zip(1..) {
         eprintln!("[{number}/{}] {}", cases.len(), case.name);
-        match (case.measure)(&mut Bench { lab: Lab::start()?, options }) {
+        let lab = options.tls.map_or_else(Lab::start, Lab::encrypted)?;
+        match (case.measure)(&mut Bench { lab, options }) {
             Ok(rows) => results.push((&*case.name, rows)),
             Err(error) => {
                 eprintln!("{error:#}");

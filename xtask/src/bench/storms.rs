@@ -6,7 +6,7 @@ use anyhow::Result;
 use lab::client::{Report, Summary};
 
 use super::{
-    Bench, Case,
+    Bench, Case, Options,
     row::{Row, Target, percentile},
 };
 use crate::{
@@ -23,9 +23,11 @@ const CALM: Duration = Duration::from_secs(3);
 /// With no gate the collapse is complete soon after the onset, so this much of it is enough.
 const GLIMPSE: Duration = Duration::from_secs(2);
 
-pub fn cases() -> Vec<Case> {
+pub fn cases(options: &Options) -> Vec<Case> {
     let mut cases = Vec::new();
-    for cost in [Duration::from_millis(5), USUAL_COST, Duration::from_millis(200)] {
+    let costs = [Duration::from_millis(5), USUAL_COST, Duration::from_millis(200)];
+    // Under TLS the login outweighs a shorter query, and there is no target for such a storm.
+    for cost in costs.into_iter().filter(|&cost| options.tls.is_none() || cost >= USUAL_COST) {
         for overload in [3.0, 10.0] {
             let name = format!("storm-{cost:?}-{overload}x");
             cases.push(Case::new(name, move |bench| measure(bench, Storm { cost, overload })));
@@ -36,7 +38,6 @@ pub fn cases() -> Vec<Case> {
 
 struct Round {
     capacity: f64,
-    goodput_without: f64,
     goodput: f64,
     clients: Summary,
     refusing_after: Duration,
@@ -45,16 +46,17 @@ struct Round {
 fn measure(bench: &mut Bench, storm: Storm) -> Result<Vec<Row>> {
     let rounds = (0..bench.rounds(1)).map(|_| round(bench, storm)).collect::<Result<Vec<_>>>()?;
     let each = |value: fn(&Round) -> f64| rounds.iter().map(value);
-    let against_capacity = |value| each(|it| it.capacity).zip(each(value));
+    let capacity = rounds[0].capacity;
+    let goodput_without = glimpse_without_gate(bench, storm, capacity)?;
     let refusal_target =
         if storm.cost == USUAL_COST { Target::AtMost(100.0) } else { Target::None };
     Ok(vec![
-        Row::ratio("goodput, /s", against_capacity(|it| it.goodput), Target::AtLeast(0.9)),
         Row::ratio(
-            "goodput with no gate, /s",
-            against_capacity(|it| it.goodput_without),
-            Target::AtMost(0.1),
+            "goodput, /s",
+            each(|it| it.capacity).zip(each(|it| it.goodput)),
+            Target::AtLeast(0.9),
         ),
+        Row::ratio("goodput with no gate, /s", [(capacity, goodput_without)], Target::AtMost(0.1)),
         Row::absolute(
             "late, timed out or failed, %",
             each(|it| let_down(&it.clients)),
@@ -89,25 +91,28 @@ fn round(bench: &mut Bench, storm: Storm) -> Result<Round> {
         let after = Storm { overload: 0.5, ..storm }.start(lab, capacity, CALM);
         Ok((during.finish()?, after.finish()?))
     })?;
+    let clients = during.summary(window.clone());
     if bench.options.log {
         table::print_series(&during, span);
+        table::print_messages("with the gate", &clients.refusals);
     }
-    let clients = during.summary(window.clone());
     table::print_messages("with the gate", &clients.errors);
-
-    let glimpse = window.start..window.start + GLIMPSE;
-    let goodput_without = bench.without_gate(|lab| {
-        let load = storm.start(lab, capacity, glimpse.end);
-        thread::sleep(load.remaining());
-        Ok(load.so_far().goodput(glimpse))
-    })?;
 
     Ok(Round {
         capacity,
-        goodput_without,
         goodput: during.goodput(window),
         clients,
         refusing_after: refusing_after(span, &during, &after),
+    })
+}
+
+/// The goodput with no gate. It is slow to measure and never in doubt, so one round is enough.
+fn glimpse_without_gate(bench: &mut Bench, storm: Storm, capacity: f64) -> Result<f64> {
+    let glimpse = storm.onset()..storm.onset() + GLIMPSE;
+    bench.without_gate(|lab| {
+        let load = storm.start(lab, capacity, glimpse.end);
+        thread::sleep(load.remaining());
+        Ok(load.so_far().goodput(glimpse))
     })
 }
 
