@@ -85,6 +85,27 @@ pub struct Status {
     pub parked_requests: usize,
     pub fail_open: usize,
     pub hold: Hold,
+    #[serde(default)]
+    pub classes: Vec<Class>,
+    pub elastic_share: Option<f64>,
+}
+
+impl Status {
+    pub fn class(&self, name: &str) -> Result<&Class> {
+        let class = self.classes.iter().find(|class| class.name == name);
+        class.with_context(|| format!("no class {name} among {:?}", self.classes))
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Class {
+    pub name: String,
+    pub priority: u8,
+    pub wait: String,
+    pub elastic: bool,
+    pub offered: usize,
+    pub shed: usize,
+    pub parked: usize,
 }
 
 #[derive(Debug, Deserialize)]

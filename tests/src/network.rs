@@ -1,4 +1,4 @@
-//! Two hosts on one wire. Their namespaces have no names, so they end with their last user.
+//! Hosts wired to a server. Their namespaces have no names, so they end with their last user.
 
 use std::{
     fs::{self, File},
@@ -30,25 +30,26 @@ impl Family {
 pub struct Network {
     pub server: Host,
     pub client: Host,
+    hosts: u8,
 }
 
 impl Network {
     pub(crate) fn new() -> Result<Self> {
         let (server, client) = (Host::new(1)?, Host::new(2)?);
-        let peer = format!("/proc/{}/fd/{}", process::id(), client.namespace.as_raw_fd());
-        server.run(&format!("ip link add eth0 type veth peer name eth0 netns {peer}"))?;
-        for host in [&server, &client] {
-            host.run(&format!("ip address add {}/24 dev eth0", host.address(Family::V4)))?;
-            host.run(&format!("ip address add {}/64 dev eth0 nodad", host.address(Family::V6)))?;
-            host.run("ip link set lo up")?;
-            host.run("ip link set eth0 up")?;
+        server.run("ip link set lo up")?;
+        client.wire_to(&server, "eth0")?;
+        Ok(Self { server, client, hosts: 2 })
+    }
+
+    /// One more host for clients, with the next address and a wire of its own to the server.
+    pub(crate) fn add_host(&mut self) -> Result<Host> {
+        self.hosts += 1;
+        let (host, device) = (Host::new(self.hosts)?, format!("eth{}", self.hosts));
+        host.wire_to(&self.server, &device)?;
+        for family in [Family::V4, Family::V6] {
+            self.server.run(&format!("ip route add {} dev {device}", host.address(family)))?;
         }
-        // A storm from one address goes through its ports faster than TIME_WAIT gives them back.
-        client.within(|| {
-            fs::write("/proc/sys/net/ipv4/ip_local_port_range", "10000 65000")?;
-            Ok(fs::write("/proc/sys/net/ipv4/tcp_tw_reuse", "1")?)
-        })?;
-        Ok(Self { server, client })
+        Ok(host)
     }
 
     /// From now on segments fit the wire and carry whole checksums.
@@ -74,6 +75,24 @@ impl Host {
             Ok(File::open("/proc/thread-self/ns/net")?)
         })?;
         Ok(Self { namespace: Arc::new(namespace), number })
+    }
+
+    /// Joins this host's `eth0` to a new `device` of the server.
+    fn wire_to(&self, server: &Self, device: &str) -> Result<()> {
+        let peer = format!("/proc/{}/fd/{}", process::id(), self.namespace.as_raw_fd());
+        server.run(&format!("ip link add {device} type veth peer name eth0 netns {peer}"))?;
+        for (host, device) in [(server, device), (self, "eth0")] {
+            let [v4, v6] = [Family::V4, Family::V6].map(|family| host.address(family));
+            host.run(&format!("ip address add {v4}/24 dev {device}"))?;
+            host.run(&format!("ip address add {v6}/64 dev {device} nodad"))?;
+            host.run(&format!("ip link set {device} up"))?;
+        }
+        self.run("ip link set lo up")?;
+        // A storm from one address goes through its ports faster than TIME_WAIT gives them back.
+        self.within(|| {
+            fs::write("/proc/sys/net/ipv4/ip_local_port_range", "10000 65000")?;
+            Ok(fs::write("/proc/sys/net/ipv4/tcp_tw_reuse", "1")?)
+        })
     }
 
     /// These come from the ranges set aside for documentation.

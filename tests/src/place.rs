@@ -42,16 +42,26 @@ impl Cpus {
 pub struct Place {
     host: Host,
     cgroup: PathBuf,
+    /// In the v1 hierarchy of the CPU controller.
+    twin: Option<PathBuf>,
     cpu: usize,
 }
 
 impl Place {
     pub(crate) fn new(host: &Host, cgroup: PathBuf, cpu: usize) -> Self {
-        Self { host: host.clone(), cgroup, cpu }
+        Self { host: host.clone(), cgroup, twin: None, cpu }
     }
 
     pub(crate) fn in_cgroup(&self, cgroup: PathBuf) -> Self {
         Self::new(&self.host, cgroup, self.cpu)
+    }
+
+    pub(crate) fn with_twin(self, twin: Option<PathBuf>) -> Self {
+        Self { twin, ..self }
+    }
+
+    pub(crate) fn on_host(&self, host: &Host) -> Self {
+        Self { host: host.clone(), ..self.clone() }
     }
 
     pub fn cgroup(&self) -> &Path {
@@ -69,15 +79,19 @@ impl Place {
     /// A command that starts here, untouched by the caller's `PG*` settings and locale.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let place = self.clone();
-        let members = CString::new(self.cgroup.join("cgroup.procs").as_os_str().as_bytes())
-            .expect("the path of an existing cgroup holds no NUL");
+        let lists = Vec::from_iter(self.twin.iter().chain([&self.cgroup]).map(|cgroup| {
+            CString::new(cgroup.join("cgroup.procs").as_os_str().as_bytes())
+                .expect("the path of an existing cgroup holds no NUL")
+        }));
         let mut command = Command::new(program);
         command
             .env_clear()
             .envs(env::vars_os().filter(|(name, _)| name == "PATH" || name == "RUST_LOG"))
             .stdin(Stdio::null());
         let settle = move || {
-            write(open(members.as_c_str(), OFlag::O_WRONLY, Mode::empty())?, b"0")?;
+            for members in &lists {
+                write(open(members.as_c_str(), OFlag::O_WRONLY, Mode::empty())?, b"0")?;
+            }
             // Like a service, it gets a session and so a scheduling group of its own.
             setsid()?;
             Ok(place.enter()?)
