@@ -6,6 +6,7 @@
 
 pub mod certificates;
 pub mod client;
+pub mod drivers;
 pub mod gate;
 pub mod hosts;
 pub mod metrics;

@@ -1,4 +1,4 @@
-//! Installs what is missing: Debian's packages, the source of `core`, and bpf-linker.
+//! Installs what is missing: Debian's packages, the source of `core`, bpf-linker and drivers.
 
 use std::{
     env, fs,
@@ -8,11 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lab::process::Run;
+use lab::{drivers, process::Run};
 
 use crate::shell;
 
 const LINKER: &str = "bpf-linker@0.13.0";
+
+/// From npm, since Debian's package cannot be installed beside a Node.js from elsewhere.
+const NODE_POSTGRES: &str = "pg@8.23.1";
 
 /// Where the standard library's source is, under a sysroot.
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
@@ -21,6 +24,8 @@ const LIBRARY: &str = "lib/rustlib/src/rust/library";
 enum Sign {
     Program(&'static str),
     Header(&'static str),
+    Jar(&'static str),
+    PythonModule(&'static str),
     PostgresServer,
 }
 
@@ -39,21 +44,58 @@ const PACKAGES: &[(&str, Sign)] = &[
     ("util-linux", Sign::Program("setpriv")),
 ];
 
+/// Only the tests need these.
+const DRIVERS: &[(&str, Sign)] = &[
+    ("python3-psycopg", Sign::PythonModule("psycopg")),
+    ("python3-psycopg-pool", Sign::PythonModule("psycopg_pool")),
+    ("python3-asyncpg", Sign::PythonModule("asyncpg")),
+    ("default-jdk-headless", Sign::Program("javac")),
+    ("libpostgresql-jdbc-java", Sign::Jar("postgresql")),
+    ("libhikaricp-java", Sign::Jar("HikariCP")),
+    ("libslf4j-java", Sign::Jar("slf4j-nop")),
+    ("npm", Sign::Program("npm")),
+];
+
 impl Sign {
     fn is_present(&self) -> bool {
         match self {
             Self::Program(name) => has_program(name),
             Self::Header(name) => Path::new("/usr/include").join(name).exists(),
+            Self::Jar(name) => drivers::jar(name).exists(),
+            Self::PythonModule(name) => {
+                Command::new(drivers::PYTHON).args(["-c", &format!("import {name}")]).run().is_ok()
+            }
             Self::PostgresServer => lab::postgres::bin_dir().is_some(),
         }
     }
 }
 
 pub fn run() -> Result<()> {
-    install_packages()?;
+    install_essentials()?;
+    install_drivers()
+}
+
+/// Enough to build dbweir and run a lab.
+pub fn install_essentials() -> Result<()> {
+    install_packages(PACKAGES)?;
     let toolchain = Toolchain::find()?;
     toolchain.install_source()?;
     toolchain.install_linker()
+}
+
+pub fn install_drivers() -> Result<()> {
+    install_packages(DRIVERS)?;
+    let npm = |verb| {
+        let mut command = Command::new("npm");
+        command.args([verb, NODE_POSTGRES, "--prefix"]).arg(drivers::npm_prefix());
+        command
+    };
+    if npm("list").run().is_ok() {
+        return Ok(());
+    }
+    eprintln!("Installing {NODE_POSTGRES} from npm");
+    fs::create_dir_all(drivers::npm_prefix())?;
+    shell::run(npm("install").args(["--ignore-scripts", "--no-audit", "--no-fund"]))
 }
 
 fn has_program(name: &str) -> bool {
@@ -62,8 +104,8 @@ fn has_program(name: &str) -> bool {
     env::split_paths(&path).chain(["/usr/sbin".into()]).any(|dir| dir.join(name).exists())
 }
 
-fn install_packages() -> Result<()> {
-    let missing = PACKAGES.iter().filter(|(_, sign)| !sign.is_present());
+fn install_packages(packages: &[(&str, Sign)]) -> Result<()> {
+    let missing = packages.iter().filter(|(_, sign)| !sign.is_present());
     let missing: Vec<_> = missing.map(|(package, _)| *package).collect();
     if missing.is_empty() {
         return Ok(());

@@ -55,7 +55,7 @@ pub fn as_root(variable: &str, value: impl AsRef<OsStr>) -> Command {
 
 /// Sets up, then builds the release binary, unless the environment names another to use.
 pub fn build() -> Result<PathBuf> {
-    setup::run()?;
+    setup::install_essentials()?;
     if env::var_os(BINARY_VARIABLE).is_some() {
         return lab::gate::binary();
     }

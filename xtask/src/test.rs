@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use lab::gate::BINARY_VARIABLE;
 
-use crate::shell;
+use crate::{setup, shell};
 
 #[derive(Args)]
 pub struct Options {
@@ -14,6 +14,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let binary = shell::build()?;
+    setup::install_drivers()?;
     // Both runs select the same packages, so that they share one build.
     let cargo_test = || {
         let mut command = shell::cargo();

@@ -1,6 +1,6 @@
 //! What an operator sees: errors, the status and the metrics.
 
-use std::{fs, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use anyhow::Result;
 use lab::{
@@ -8,6 +8,7 @@ use lab::{
     gate::binary,
     postgres::PORT,
     process::{Process, Run},
+    wire::tls::Version,
 };
 
 use crate::support::{busy_pool, gate_with_one_slot, weather_a_storm};
@@ -63,6 +64,28 @@ fn run_with_a_bad_config() -> Result<()> {
     }
     let missing = lab.dir().join("missing.toml");
     assert_fails(&lab, dbweir(&lab, "run")?.arg("--config").arg(missing), &["missing.toml"])
+}
+
+#[test]
+fn run_with_a_bad_certificate() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls13)?;
+    let files = lab.database.certificates()?;
+    let (cert, key) = (&files.server, &files.server_key);
+    let (missing, junk) = (lab.dir().join("missing.pem"), lab.write_file("junk.pem", "junk")?);
+    let both = |cert: &Path, key: &Path| format!("tls_cert = {cert:?}\ntls_key = {key:?}");
+    for (settings, words) in [
+        (format!("tls_cert = {cert:?}"), ["tls_key", "both"]),
+        (both(&missing, key), ["tls_cert", "missing.pem"]),
+        (both(&junk, key), ["tls_cert", "junk.pem"]),
+        (both(cert, &missing), ["tls_key", "missing.pem"]),
+        (both(cert, &junk), ["tls_key", "junk.pem"]),
+        (both(cert, &files.authority_key), ["tls_key", "together"]),
+    ] {
+        let config = format!("[[gate]]\nname = \"main\"\nport = {PORT}\n{settings}\n");
+        let path = lab.write_file("bad.toml", &config)?;
+        assert_fails(&lab, dbweir(&lab, "run")?.arg("--config").arg(path), &words)?;
+    }
+    Ok(())
 }
 
 #[test]

@@ -5,7 +5,9 @@ use lab::{
     Lab,
     client::{Pool, Step},
     gate::Gate,
-    process::Signal,
+    pgbench,
+    process::{Process, Signal},
+    wire::tls::Version,
 };
 
 use crate::support::{assert_all_answered, burst, busy_pool, gate_with_one_slot, ms};
@@ -75,6 +77,35 @@ fn parked_requests_run_exactly_once(signal: Signal) -> Result<()> {
     Ok(())
 }
 
+fn encrypted_tpcb_adds_up(version: Version, signal: Signal) -> Result<()> {
+    let lab = Lab::encrypted(version)?;
+    pgbench::initialize(&lab, 4)?;
+    let mut gate = lab.gate()?;
+    let mut tpcb =
+        Process::start(lab.tool("pgbench").args(["--client=64", "--time=600"]), lab.dir())?;
+    gate.wait_until("requests wait, and others have been replayed", |status| {
+        status.waiting_requests >= 8 && status.parked_requests >= 300
+    })?;
+    strike(&mut gate, signal)?;
+    // pgbench takes this to mean that its time is up, and finishes what it has begun.
+    tpcb.signal(Signal::SIGALRM)?;
+    let report = tpcb.finish()?;
+
+    let mut auditor = lab.connect()?;
+    let committed = auditor.value("SELECT count(*) FROM pgbench_history")?;
+    assert!(
+        report.contains(&format!("actually processed: {committed}\n")),
+        "{committed}: {report}"
+    );
+    let totals = auditor.query(
+        "SELECT sum(delta) FROM pgbench_history UNION SELECT sum(abalance) FROM pgbench_accounts
+         UNION SELECT sum(tbalance) FROM pgbench_tellers
+         UNION SELECT sum(bbalance) FROM pgbench_branches",
+    )?;
+    assert_eq!(totals.len(), 1, "the totals differ: {totals:?}");
+    Ok(())
+}
+
 #[test]
 fn sigkill_with_logins_parked() -> Result<()> {
     parked_logins_are_served(Signal::SIGKILL)
@@ -103,6 +134,21 @@ fn sigstop_with_requests_parked() -> Result<()> {
 #[test]
 fn sigterm_with_requests_parked() -> Result<()> {
     parked_requests_run_exactly_once(Signal::SIGTERM)
+}
+
+#[test]
+fn sigkill_with_encrypted_requests_parked() -> Result<()> {
+    encrypted_tpcb_adds_up(Version::Tls13, Signal::SIGKILL)
+}
+
+#[test]
+fn sigstop_with_encrypted_requests_parked() -> Result<()> {
+    encrypted_tpcb_adds_up(Version::Tls12, Signal::SIGSTOP)
+}
+
+#[test]
+fn sigterm_with_encrypted_requests_parked() -> Result<()> {
+    encrypted_tpcb_adds_up(Version::Tls13, Signal::SIGTERM)
 }
 
 #[test]

@@ -1,10 +1,13 @@
 //! The real binary in front of a real PostgreSQL. Speed is left to `cargo xtask bench`.
 
 mod breaker;
+mod cancels;
 mod classes;
 mod cleanup;
 mod commands;
 mod crashes;
+mod drivers;
+mod encrypted_refusals;
 mod libssl;
 mod line;
 mod nat;

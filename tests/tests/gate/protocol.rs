@@ -6,16 +6,25 @@ use anyhow::Result;
 use lab::{
     Lab,
     client::Session,
-    wire::postgres::Request::{CopyData, CopyDone, Extended, Simple},
+    wire::{
+        postgres::Request::{CopyData, CopyDone, Extended, Simple},
+        tls::Version,
+    },
 };
 
 use crate::line::Line;
 
 /// Runs `dialogue`, after which the session must still be in step with the server.
 fn converse(dialogue: impl FnOnce(&Lab, &mut Line, &mut Session) -> Result<()>) -> Result<()> {
-    let lab = Lab::start()?;
-    let (mut line, mut session) = Line::new(&lab)?;
-    dialogue(&lab, &mut line, &mut session)?;
+    converse_in(&Lab::start()?, dialogue)
+}
+
+fn converse_in(
+    lab: &Lab,
+    dialogue: impl FnOnce(&Lab, &mut Line, &mut Session) -> Result<()>,
+) -> Result<()> {
+    let (mut line, mut session) = Line::new(lab)?;
+    dialogue(lab, &mut line, &mut session)?;
     assert_eq!(session.query("SELECT 'in step'")?, ["in step"]);
     line.finish()
 }
@@ -57,23 +66,30 @@ fn a_request_and_a_reply_split_over_segments() -> Result<()> {
     })
 }
 
+fn an_unparked_transaction(lab: &Lab, line: &mut Line, session: &mut Session) -> Result<()> {
+    let mut rival = lab.connect()?;
+    session.query("CREATE TABLE marks ()")?;
+    line.park(session, &[Simple("BEGIN")])?;
+    session.reply()?;
+    // While the transaction idles, its slot goes to others, and a new line forms.
+    line.park(&mut rival, &[Simple("SELECT count(*) FROM marks")])?;
+    let parked = line.gate.status()?.parked_requests;
+    session.query("INSERT INTO marks DEFAULT VALUES")?;
+    assert!(session.query("SELECT 1 / 0").is_err());
+    session.query("ROLLBACK")?;
+    assert_eq!(rival.reply()?, ["0"]);
+    assert_eq!(line.gate.wait_until_idle()?.parked_requests, parked);
+    Ok(())
+}
+
 #[test]
 fn nothing_is_parked_inside_a_transaction() -> Result<()> {
-    converse(|lab, line, session| {
-        let mut rival = lab.connect()?;
-        session.query("CREATE TABLE marks ()")?;
-        line.park(session, &[Simple("BEGIN")])?;
-        session.reply()?;
-        // While the transaction idles, its slot goes to others, and a new line forms.
-        line.park(&mut rival, &[Simple("SELECT count(*) FROM marks")])?;
-        let parked = line.gate.status()?.parked_requests;
-        session.query("INSERT INTO marks DEFAULT VALUES")?;
-        assert!(session.query("SELECT 1 / 0").is_err());
-        session.query("ROLLBACK")?;
-        assert_eq!(rival.reply()?, ["0"]);
-        assert_eq!(line.gate.wait_until_idle()?.parked_requests, parked);
-        Ok(())
-    })
+    converse(an_unparked_transaction)
+}
+
+#[test]
+fn nothing_is_parked_inside_a_transaction_under_tls() -> Result<()> {
+    converse_in(&Lab::encrypted(Version::Tls13)?, an_unparked_transaction)
 }
 
 #[test]

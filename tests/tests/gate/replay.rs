@@ -2,7 +2,13 @@
 
 use anyhow::Result;
 use fastrand::Rng;
-use lab::{Lab, client::Session, network::Family, wait, wire::postgres::Request};
+use lab::{
+    Lab,
+    client::Session,
+    network::Family,
+    wait,
+    wire::{postgres::Request, tls::Version},
+};
 
 use crate::line::Line;
 
@@ -34,6 +40,16 @@ fn any_size_over_ipv6() -> Result<()> {
     let mut lab = Lab::start()?;
     lab.use_family(Family::V6);
     requests_arrive_byte_for_byte(&lab)
+}
+
+#[test]
+fn any_size_under_tls_1_2() -> Result<()> {
+    requests_arrive_byte_for_byte(&Lab::encrypted(Version::Tls12)?)
+}
+
+#[test]
+fn any_size_under_tls_1_3() -> Result<()> {
+    requests_arrive_byte_for_byte(&Lab::encrypted(Version::Tls13)?)
 }
 
 /// Parks an insert, lets `hang_up` end its connection, and counts the rows once all is over.

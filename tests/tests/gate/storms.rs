@@ -8,12 +8,14 @@ use lab::{
     gate::{Gate, GateOptions},
     network::Family,
     postgres::Listen,
-    process::{Process, Signal},
+    process::Signal,
     wait,
-    wire::postgres::Request,
 };
 
-use crate::support::{REFUSAL, assert_all_answered, burst, storm, weather_a_storm};
+use crate::support::{
+    ALIVE, REFUSAL, assert_all_answered, burst, cancel_sleepers_in_a_storm, exit_codes,
+    psql_complaint, storm, weather_a_storm,
+};
 
 /// Each refusal is counted once, no slot is left taken, and the next client is let in.
 fn sheds_and_recovers(lab: &Lab, gate: &Gate) -> Result<()> {
@@ -83,61 +85,29 @@ fn psql_shows_the_refusal() -> Result<()> {
     let gate = lab.gate()?;
     let _storm = storm(&lab, &gate)?;
     // Unlike the lab's own clients, psql asks for TLS first.
-    let refused = wait::until_some("psql is refused", || {
-        let output = lab.tool("psql").args(["--no-psqlrc", "--command=SELECT 1"]).output()?;
-        Ok((!output.status.success()).then_some(output))
-    })?;
-    let complaint = String::from_utf8(refused.stderr)?;
+    let complaint = psql_complaint(&mut lab.tool("psql"))?;
     assert!(complaint.contains(&format!("FATAL:  {REFUSAL}")), "{complaint}");
     Ok(())
 }
 
 #[test]
 fn a_cancel_request_gets_through() -> Result<()> {
-    let lab = Lab::start()?;
-    let gate = lab.gate()?;
-    // Most new connections are shed, so it is all but certain that some of these cancels are.
-    let mut sleepers = (0..12).map(|_| lab.connect()).collect::<Result<Vec<_>>>()?;
-    for sleeper in &mut sleepers {
-        sleeper.send(&[Request::Simple("SELECT pg_sleep(600)")])?;
-    }
-    let storm = storm(&lab, &gate)?;
-    for sleeper in &mut sleepers {
-        sleeper.cancel()?;
-        let error = sleeper.reply().unwrap_err().to_string();
-        assert!(error.starts_with("ERROR 57014"), "{error}");
-    }
-    assert!(gate.status()?.overloaded);
-    assert_eq!(storm.stop()?.total().errors, [].into());
-    Ok(())
-}
-
-/// Asks several times at once, since any one probe might be granted rather than shed.
-fn pg_isready_statuses(lab: &Lab, timeout: Duration) -> Result<[Option<i32>; 4]> {
-    let mut command = lab.tool("pg_isready");
-    command.arg(format!("--timeout={}", timeout.as_secs()));
-    let probes = [(); 4].map(|()| Process::start(&mut command, lab.dir()));
-    let mut statuses = [None; 4];
-    for (status, probe) in statuses.iter_mut().zip(probes) {
-        *status = probe?.wait()?.code();
-    }
-    Ok(statuses)
+    cancel_sleepers_in_a_storm(&Lab::start()?)
 }
 
 #[test]
 fn a_frozen_postmaster_looks_dead() -> Result<()> {
-    const ALIVE: Option<i32> = Some(0);
     const NO_RESPONSE: Option<i32> = Some(2);
     let mut lab = Lab::start()?;
     let gate = lab.gate()?;
     let storm = storm(&lab, &gate)?;
-    assert_eq!(pg_isready_statuses(&lab, Duration::from_secs(20))?, [ALIVE; 4]);
+    assert_eq!(exit_codes(&lab, lab.tool("pg_isready").arg("--timeout=20"))?, [ALIVE; 4]);
 
     lab.database.signal(Signal::SIGSTOP)?;
     // The gate may speak for the database until it has been silent for two seconds.
     thread::sleep(Duration::from_secs(3));
     let shed = gate.status()?.shed;
-    assert_eq!(pg_isready_statuses(&lab, Duration::from_secs(2))?, [NO_RESPONSE; 4]);
+    assert_eq!(exit_codes(&lab, lab.tool("pg_isready").arg("--timeout=2"))?, [NO_RESPONSE; 4]);
     assert_eq!(gate.status()?.shed, shed);
     assert!(!storm.remaining().is_zero());
     Ok(())

@@ -1,16 +1,24 @@
-//! The loads that several topics use.
+//! The loads and checks that several topics use.
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use anyhow::Result;
 use lab::{
     Lab,
-    client::{Arrivals, Load, Pool, RunningLoad, Summary},
+    client::{Arrivals, Load, Pool, RunningLoad, Session, Summary},
     gate::{Gate, GateOptions},
-    wait::HANG,
+    process::Process,
+    wait::{self, HANG},
+    wire::postgres::{Request, Target},
 };
 
 pub const REFUSAL: &str = "dbweir: the server is overloaded, try again later";
+
+/// What the log tells the operator when a client rejects the throw-away certificate.
+pub const ADVICE: &str = "set tls_cert and tls_key";
+
+/// The exit code of `pg_isready`.
+pub const ALIVE: Option<i32> = Some(0);
 
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -27,9 +35,18 @@ pub fn burst(lab: &Lab, clients: usize, query: String) -> RunningLoad {
 
 /// About ten times the capacity, from clients that never give up. Returns once the gate sheds.
 pub fn storm(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
+    storm_at(lab, gate, lab.target())
+}
+
+/// A storm that leaves the gate's time for handshakes to the client under test.
+pub fn plaintext_storm(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
+    storm_at(lab, gate, Target { tls: None, ..lab.target() })
+}
+
+fn storm_at(lab: &Lab, gate: &Gate, target: Target) -> Result<RunningLoad> {
     let before = gate.status()?.shed;
     let load = Load::patient(Arrivals::steady(400.0, HANG), lab.cpu_query(ms(20)));
-    let storm = load.start(&lab.clients, lab.target());
+    let storm = load.start(&lab.clients, target);
     gate.wait_until("the gate sheds", |status| status.overloaded && status.shed >= before + 100)?;
     Ok(storm)
 }
@@ -65,5 +82,54 @@ pub fn keeps_parking(gate: &Gate) -> Result<()> {
         status.parked_requests >= before + 100 || status.breaker.is_some()
     })?;
     assert_eq!(status.breaker, None);
+    Ok(())
+}
+
+/// Makes a client check the server's certificate and address.
+pub fn verifying<'c>(lab: &Lab, command: &'c mut Command) -> Result<&'c mut Command> {
+    let authority = &lab.database.certificates()?.authority;
+    Ok(command.env("PGSSLMODE", "verify-full").env("PGSSLROOTCERT", authority))
+}
+
+/// Runs psql until it is turned away, and returns what it then says.
+pub fn psql_complaint(psql: &mut Command) -> Result<String> {
+    psql.args(["--no-psqlrc", "--command=SELECT 1"]);
+    let refused = wait::until_some("psql is refused", || {
+        Ok(Some(psql.output()?).filter(|output| !output.status.success()))
+    })?;
+    Ok(String::from_utf8(refused.stderr)?)
+}
+
+/// Runs a probe several times at once, since any one might be granted rather than shed.
+pub fn exit_codes(lab: &Lab, probe: &mut Command) -> Result<[Option<i32>; 4]> {
+    let probes = [(); 4].map(|()| Process::start(probe, lab.dir()));
+    let mut codes = [None; 4];
+    for (code, probe) in codes.iter_mut().zip(probes) {
+        *code = probe?.wait()?.code();
+    }
+    Ok(codes)
+}
+
+#[track_caller]
+pub fn assert_cancelled(session: &mut Session) {
+    let error = session.reply().expect_err("the query ran to its end").to_string();
+    assert!(error.starts_with("ERROR 57014"), "{error}");
+}
+
+/// The CancelRequests are encrypted if the sessions are.
+pub fn cancel_sleepers_in_a_storm(lab: &Lab) -> Result<()> {
+    let gate = lab.gate()?;
+    // Most new connections are shed, so it is all but certain that some of these cancels are.
+    let mut sleepers = (0..12).map(|_| lab.connect()).collect::<Result<Vec<_>>>()?;
+    for sleeper in &mut sleepers {
+        sleeper.send(&[Request::Simple("SELECT pg_sleep(600)")])?;
+    }
+    let storm = plaintext_storm(lab, &gate)?;
+    for sleeper in &mut sleepers {
+        sleeper.cancel_with(lab.target().tls)?;
+        assert_cancelled(sleeper);
+    }
+    assert!(gate.status()?.cancels_forwarded > 0);
+    assert_eq!(storm.stop()?.total().errors, [].into());
     Ok(())
 }

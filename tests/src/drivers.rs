@@ -1,0 +1,67 @@
+//! Applications on real drivers: the programs in `tests/drivers`.
+//!
+//! Each takes libpq's variables, and asks one query after another until it is killed: on a lone
+//! connection, then on one from its pool. It discards both, so that the pool must keep connecting.
+//! Each outcome is a line that starts with `connect: ` or `pool: `, then says `ok` or the error.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::Lab;
+
+/// Debian's own, which sees Debian's packages whatever else is on the path.
+pub const PYTHON: &str = "/usr/bin/python3";
+
+const JARS: [&str; 4] = ["postgresql", "HikariCP", "slf4j-api", "slf4j-nop"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Driver {
+    Psql,
+    Psycopg,
+    Asyncpg,
+    Jdbc,
+    NodePostgres,
+}
+
+impl Driver {
+    pub const ALL: [Self; 5] =
+        [Self::Psql, Self::Psycopg, Self::Asyncpg, Self::Jdbc, Self::NodePostgres];
+
+    /// The ways in which its program gets a connection.
+    pub fn ways(self) -> &'static [&'static str] {
+        if self == Self::Psql { &["connect"] } else { &["connect", "pool"] }
+    }
+
+    pub fn command(self, lab: &Lab) -> Command {
+        let (interpreter, program) = match self {
+            Self::Psql => ("sh", "psql.sh"),
+            Self::Psycopg => (PYTHON, "with_psycopg.py"),
+            Self::Asyncpg => (PYTHON, "with_asyncpg.py"),
+            Self::Jdbc => ("java", "WithHikari.java"),
+            Self::NodePostgres => ("node", "with_pg.js"),
+        };
+        let mut command = lab.client_program(interpreter);
+        command
+            .arg(tests().join("drivers").join(program))
+            .env("HOME", lab.dir())
+            .env("PGCLIENTENCODING", "UTF8")
+            .env("CLASSPATH", JARS.map(|name| jar(name).display().to_string()).join(":"))
+            .env("NODE_PATH", npm_prefix().join("node_modules"));
+        command
+    }
+}
+
+pub fn jar(name: &str) -> PathBuf {
+    format!("/usr/share/java/{name}.jar").into()
+}
+
+/// Where npm installs node-postgres.
+pub fn npm_prefix() -> PathBuf {
+    tests().join("../target/drivers")
+}
+
+fn tests() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}

@@ -1,0 +1,144 @@
+//! A shed client that requires TLS hears why inside TLS, or else gets a reset.
+
+use std::process::Command;
+
+use anyhow::Result;
+use lab::{
+    Lab,
+    client::{RESET, RunningLoad, Session},
+    gate::{Gate, GateOptions},
+    wait,
+    wire::{
+        postgres::Target,
+        tls::{Tls, Version},
+    },
+};
+
+use crate::support::{
+    ADVICE, ALIVE, REFUSAL, cancel_sleepers_in_a_storm, exit_codes, plaintext_storm,
+    psql_complaint, storm, verifying,
+};
+
+const VERSIONS: [Version; 2] = [Version::Tls12, Version::Tls13];
+
+fn refusal() -> String {
+    format!("FATAL 53300: {REFUSAL}")
+}
+
+/// Why a client with no password cannot log in.
+fn complaint(lab: &Lab, tls: &Tls) -> Option<String> {
+    let target = Target { tls: Some(tls.clone()), password: None, ..lab.target() };
+    Session::open(&lab.clients, target).err().map(|error| error.to_string())
+}
+
+/// The refusal is heard only if no password is asked for first.
+fn hears_the_refusal(lab: &Lab, tls: &Tls) -> Result<()> {
+    wait::until("the refusal is heard", || Ok(complaint(lab, tls) == Some(refusal())))
+}
+
+#[test]
+fn the_message_comes_with_no_request_for_a_password() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls13)?;
+    let _shedding = stormed(&lab, &GateOptions::default())?;
+    VERSIONS.into_iter().try_for_each(|version| hears_the_refusal(&lab, &Tls::negotiated(version)))
+}
+
+#[test]
+fn direct_tls_hears_the_message() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls13)?;
+    let _shedding = stormed(&lab, &GateOptions::default())?;
+    VERSIONS.into_iter().try_for_each(|it| hears_the_refusal(&lab, &Tls::direct(it, "postgresql")))
+}
+
+#[test]
+fn tls_is_declined_for_a_server_that_declines_it() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    let tls = Tls::negotiated(Version::Tls13);
+    // The gate learns from the server's own answer.
+    let declined = complaint(&lab, &tls);
+    assert_eq!(declined.as_deref(), Some("the server answered N to TLS"));
+    let _storm = storm(&lab, &gate)?;
+    // Most new connections are shed, so it is all but certain that some of these are.
+    for _ in 0..12 {
+        assert_eq!(complaint(&lab, &tls), declined);
+    }
+    assert!(gate.status()?.overloaded);
+    Ok(())
+}
+
+/// Checks that psql shows the refusal and `pg_isready` a live server, both adjusted by `adjust`.
+fn libpq_is_told_the_truth(
+    lab: &Lab,
+    options: &GateOptions,
+    adjust: impl Fn(&mut Command) -> Result<&mut Command>,
+) -> Result<()> {
+    let (_storm, gate) = stormed(lab, options)?;
+    let complaint = psql_complaint(adjust(&mut lab.tool("psql"))?)?;
+    assert!(complaint.contains(REFUSAL), "{complaint}");
+    assert_eq!(exit_codes(lab, adjust(lab.tool("pg_isready").arg("--timeout=20"))?)?, [ALIVE; 4]);
+    assert!(gate.status()?.overloaded);
+    Ok(())
+}
+
+#[test]
+fn pg_isready_that_requires_tls_sees_a_live_server() -> Result<()> {
+    libpq_is_told_the_truth(&Lab::encrypted(Version::Tls12)?, &GateOptions::default(), |it| Ok(it))
+}
+
+#[test]
+fn pg_isready_that_verifies_sees_a_live_server_if_the_gate_has_its_certificate() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls13)?;
+    let files = lab.database.certificates()?;
+    let settings = format!("tls_cert = {:?}\ntls_key = {:?}", files.server, files.server_key);
+    let options = GateOptions { settings, ..GateOptions::default() };
+    libpq_is_told_the_truth(&lab, &options, |command| verifying(&lab, command))
+}
+
+#[test]
+fn a_client_that_rejects_the_throw_away_certificate_gets_resets() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls12)?;
+    let (_storm, mut gate) = stormed(&lab, &GateOptions::default())?;
+    let complain = || psql_complaint(verifying(&lab, &mut lab.tool("psql"))?);
+    let first = complain()?;
+    assert!(first.contains("certificate verify failed"), "{first}");
+    gate.daemon.wait_for_log(ADVICE)?;
+
+    let before = gate.status()?.shed_by_reset;
+    for _ in 0..5 {
+        let later = complain()?;
+        assert!(!later.contains("certificate"), "{later}");
+    }
+    gate.wait_until("the resets are counted", |status| status.shed_by_reset >= before + 5)?;
+    assert_eq!(gate.daemon.log().matches(ADVICE).count(), 1);
+    Ok(())
+}
+
+#[test]
+fn an_encrypted_cancel_request_is_forwarded() -> Result<()> {
+    cancel_sleepers_in_a_storm(&Lab::encrypted(Version::Tls13)?)
+}
+
+#[test]
+fn a_flood_of_handshakes_gets_resets_while_grants_go_on() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls13)?;
+    let gate = lab.gate()?;
+    let flood = storm(&lab, &gate)?;
+    gate.wait_until("handshakes run out", |status| status.shed_by_reset >= 50)?;
+    let before = flood.so_far().total().answered;
+    wait::until("more are answered", || Ok(flood.so_far().total().answered >= before + 20))?;
+
+    let clients = flood.stop()?.total();
+    assert_eq!(clients.errors, [].into());
+    assert_eq!(Vec::from_iter(clients.refusals.keys()), [&refusal(), RESET]);
+    let status = gate.wait_until_idle()?;
+    assert_eq!((status.shed, status.shed_by_reset), (clients.refused(), clients.refusals[RESET]));
+    assert_eq!((status.fail_open, status.breaker), (0, None));
+    Ok(())
+}
+
+/// A gate that is shedding, and has all of its time for handshakes left.
+fn stormed(lab: &Lab, options: &GateOptions) -> Result<(RunningLoad, Gate)> {
+    let gate = lab.gate_with(options)?;
+    Ok((plaintext_storm(lab, &gate)?, gate))
+}
