@@ -1,6 +1,6 @@
 //! What the daemon tells the programs when it loads them, and what they send back.
 
-use crate::record::RecordId;
+use crate::{origin::Origin, record::RecordId};
 
 /// Constants of one gate's programs.
 #[derive(Clone, Copy, Default)]
@@ -27,16 +27,28 @@ pub struct Offsets {
 /// The largest packet that is parked. Receive offload makes none larger unless it is told to.
 pub const LARGEST_PACKET: usize = 65_535;
 
-/// The head of an event in the ring, followed by the parked packet. An event that is shorter than
-/// this only wakes the daemon.
+/// What is known of a connection that has no socket yet.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Handshake {
+    pub id: RecordId,
+    pub origin: Origin,
+}
+
+/// The head of an event in the ring, followed by the parked packet. There are two shorter events,
+/// told apart by their size: an [`Origin`] alone names a replica, and one word is a wake-up.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Parked {
     pub id: RecordId,
+    pub origin: Origin,
     pub size: u32,
     /// The interface that it came in on, which is the scope of a link-local address.
     pub interface: u32,
 }
+
+/// The most networks, and the most cgroups, in all classes of one gate.
+pub const MOST_MATCHES: u32 = 4096;
 
 /// Places in the map of the refuser's listeners.
 pub const REFUSER_V4: u32 = 0;

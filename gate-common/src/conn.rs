@@ -6,6 +6,7 @@
 
 use crate::{
     cost::{Meter, Task},
+    origin::{Origin, Treatment},
     record::{Awaits, RecordId, State},
     segment::{Packet, Segment, Seq},
     slots::Lane,
@@ -19,6 +20,14 @@ use crate::{
 /// A newcomer's slot covers its login, its first request, and whatever else it asks this soon.
 /// Many drivers begin with a few cheap statements of their own.
 const NEW_FOR: Nanos = Nanos::millis(500);
+
+/// A session that rests this many times as long as it works would be run at once by the scheduler.
+const LIGHT_RESTS: u64 = 16;
+/// A request is far shorter than its lane's usual ones if they cost this many times as much.
+const FAR_SHORTER: u64 = 4;
+
+/// How often the daemon is reminded that a connection is a replica's.
+const ANNOUNCE_EVERY: Nanos = Nanos::millis(10_000);
 
 /// What a hook works with. The clock is read only when needed, and a cheap request does not.
 pub trait Env {
@@ -37,6 +46,8 @@ pub enum Action {
     Count(Lane),
     /// Take a slot, or park it.
     Admit(Lane),
+    /// Park it in any case. It cancels a request which may itself be parked, and must follow it.
+    Defer,
 }
 
 /// Who spoke last.
@@ -54,7 +65,12 @@ enum Turn {
 pub struct Conn {
     turn: Word,
     record: Word,
+    pub origin: Origin,
     established: Nanos,
+    /// Kept only while its requests are not cheap.
+    idle_since: Nanos,
+    /// When it is next due to be announced as a replica's. Zero if it is not one.
+    announce_at: Nanos,
     meter: Meter,
     /// The first byte of the next request, or of the parked one.
     expected: Seq,
@@ -72,12 +88,13 @@ pub struct Conn {
 
 impl Conn {
     /// Starts a connection that has just finished its handshake.
-    pub fn establish(&mut self, first_byte_to_send: Seq, now: Nanos) {
-        (self.sent, self.established) = (first_byte_to_send, now);
+    pub fn establish(&mut self, origin: Origin, first_byte_to_send: Seq, now: Nanos) {
+        (self.origin, self.sent, self.established) = (origin, first_byte_to_send, now);
     }
 
-    /// Takes on a connection that is older than the gate, at a reply that ends idle.
-    pub fn adopt(&mut self, reply: &Segment) {
+    /// Takes on a connection that is older than the gate, at a reply that is understood.
+    pub fn adopt(&mut self, origin: Origin, reply: &Segment) {
+        self.origin = origin;
         (self.sent, self.answers, self.accepted, self.settled) = (reply.seq, 2, true, true);
     }
 
@@ -154,10 +171,20 @@ impl Conn {
             return Action::Pass;
         }
         let request = Payload::of(packet, segment);
-        if self.answers == 0 {
-            self.reader.hear(&request);
+        if self.answers == 0 && self.reader.hear(&request) && env.table().has_waiting_requests() {
+            self.release(env);
+            self.expected = segment.seq;
+            return Action::Defer;
         }
         let goodbye = from_idle && is_goodbye(&request, self.tls);
+        if self.answers == 0 && !self.is_newcomer(env) {
+            env.stats().requests.add(1);
+            env.stats().unreadable_requests.add(1);
+            env.stats().unreadable_tls_requests.add(tls::is_record(&request).into());
+            // The daemon's next round finds the slot free.
+            self.release(env);
+            return Action::Pass;
+        }
         if from_idle && !goodbye {
             env.stats().requests.add(1);
         }
@@ -172,15 +199,36 @@ impl Conn {
         if self.is_newcomer(env) {
             return Action::Count(Lane::Newcomers);
         }
-        if self.answers == 0 {
-            env.stats().requests.add(1);
-            env.stats().unreadable_requests.add(1);
-            env.stats().unreadable_tls_requests.add(tls::is_record(&request).into());
+        if !from_idle {
+            return Action::Pass;
         }
-        match Lane::for_cost(self.meter.cost()) {
-            Some(lane) if from_idle => Action::Admit(lane),
-            _ => Action::Pass,
+        match (self.treatment(env), Lane::for_cost(self.meter.cost())) {
+            (Treatment::Elastic, _) => Action::Admit(Lane::Elastic),
+            (_, None) => Action::Pass,
+            (Treatment::Bypass, Some(lane)) => Action::Count(lane),
+            (Treatment::Usual, Some(lane)) if self.goes_first(lane, env) => Action::Count(lane),
+            (Treatment::Usual, Some(lane)) => Action::Admit(lane),
         }
+    }
+
+    /// Whether a wait in line would be far longer than the wait for a CPU would have been.
+    fn goes_first(&self, lane: Lane, env: &impl Env) -> bool {
+        let cost = self.meter.cost().0;
+        cost * FAR_SHORTER < env.table().slots(lane).usual_cost().0
+            || (lane == Lane::Short && env.now().since(self.idle_since).0 > cost * LIGHT_RESTS)
+    }
+
+    fn treatment(&self, env: &impl Env) -> Treatment {
+        env.table().treatment(self.origin.class)
+    }
+
+    /// Whether the daemon should be told now that this is a replica's connection.
+    pub fn is_due_as_replica(&mut self, env: &impl Env) -> bool {
+        if self.announce_at == Nanos(0) || env.now() < self.announce_at {
+            return false;
+        }
+        self.announce_at = Nanos(env.now().0 + ANNOUNCE_EVERY.0);
+        true
     }
 
     /// Whether the server is sending some of these bytes for the first time.
@@ -216,6 +264,9 @@ impl Conn {
         if matches!(status, Status::AcceptsTls | Status::DeclinesTls) {
             env.table().set_declines_tls(status == Status::DeclinesTls);
         }
+        if status == Status::Replicating {
+            self.announce_at = self.announce_at.max(Nanos(1));
+        }
         if status != Status::Idle {
             self.turn.set(Turn::Server as u64);
             return match entry {
@@ -229,8 +280,10 @@ impl Conn {
             };
         }
 
-        if let Some(entry) = entry {
-            env.stats().finished(entry.lane()).cpu_nanos.add(self.meter.spent().0);
+        // Elastic work is charged even if its slot has lapsed.
+        let elastic = (self.treatment(env) == Treatment::Elastic).then_some(Lane::Elastic);
+        if let Some(lane) = elastic.or(entry.map(|entry| entry.lane())) {
+            env.stats().finished(lane).cpu_nanos.add(self.meter.spent().0);
         }
         // A login says nothing of requests. Two answers in a row mean a pipeline.
         if was_idle || self.answers == 0 {
@@ -239,6 +292,9 @@ impl Conn {
             self.meter.answered();
         }
         self.answers = self.answers.saturating_add(1).min(2);
+        if Lane::for_cost(self.meter.cost()).is_some() {
+            self.idle_since = env.now();
+        }
         self.expected = segment.ack;
         self.turn.set(Turn::Idle as u64);
         match entry {

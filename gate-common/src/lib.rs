@@ -7,6 +7,7 @@
 pub mod abi;
 pub mod conn;
 pub mod cost;
+pub mod origin;
 pub mod record;
 pub mod segment;
 pub mod slots;

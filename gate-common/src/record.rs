@@ -36,7 +36,7 @@ impl State {
 }
 
 /// Names one use of a record: its place in the table, and its generation there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct RecordId(pub u64);
 

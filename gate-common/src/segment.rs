@@ -107,7 +107,7 @@ impl Segment {
         byte.0.wrapping_sub(self.seq.0) < self.len
     }
 
-    /// The tuple of a segment that a client sent.
+    /// The tuple of a segment that a client sent. In a reply, the two addresses change places.
     pub fn tuple(&self, packet: &(impl Packet + ?Sized)) -> Option<Tuple> {
         let client_port = u16::from_be_bytes(packet.read(self.tcp_at)?).into();
         let (client, server) = match packet.read::<1>(0)?[0] >> 4 {

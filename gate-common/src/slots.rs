@@ -1,6 +1,6 @@
 //! Lanes, and the one word per lane that counts its holders and waiters.
 
-use crate::{time::Nanos, word::Word};
+use crate::{stats::opaque, time::Nanos, word::Word};
 
 /// A line with slots of its own, so that nobody waits behind far longer work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,11 +11,15 @@ pub enum Lane {
     Short,
     Medium,
     Long,
+    /// Requests of elastic classes, whatever their cost. It closes while their bucket is empty.
+    Elastic,
 }
 
 impl Lane {
-    pub const COUNT: usize = 4;
-    pub const ALL: [Self; Self::COUNT] = [Self::Newcomers, Self::Short, Self::Medium, Self::Long];
+    pub const COUNT: usize = 5;
+    pub const ALL: [Self; Self::COUNT] =
+        [Self::Newcomers, Self::Short, Self::Medium, Self::Long, Self::Elastic];
+    /// Those that go by cost.
     pub const REQUESTS: [Self; 3] = [Self::Short, Self::Medium, Self::Long];
 
     /// The lane for a connection's requests. None for cheap ones: a grant would cost a good part
@@ -33,12 +37,18 @@ impl Lane {
     }
 
     pub fn from_bits(bits: u64) -> Self {
-        match bits & 3 {
+        match bits as u8 {
             0 => Self::Newcomers,
             1 => Self::Short,
             2 => Self::Medium,
-            _ => Self::Long,
+            3 => Self::Long,
+            _ => Self::Elastic,
         }
+    }
+
+    /// Its place in an array, in a way that the verifier can see is in bounds.
+    pub(crate) fn index(self) -> usize {
+        opaque(self as usize).min(Self::COUNT - 1)
     }
 
     /// How long a waiter may wait. Then a new connection is shed, and a request is let in.
@@ -72,6 +82,7 @@ impl Count {
 pub struct Slots {
     pub(crate) count: Word,
     width: Word,
+    usual_cost: Word,
 }
 
 impl Slots {
@@ -85,6 +96,15 @@ impl Slots {
     /// Sets how many may hold a slot before the next one has to wait.
     pub fn set_width(&self, width: u32) {
         self.width.set(width.into());
+    }
+
+    /// What the lane's requests have lately cost.
+    pub fn usual_cost(&self) -> Nanos {
+        Nanos(self.usual_cost.get())
+    }
+
+    pub fn set_usual_cost(&self, cost: Nanos) {
+        self.usual_cost.set(cost.0);
     }
 
     fn has_room(&self, count: Count) -> bool {

@@ -1,6 +1,6 @@
 //! Counters that the kernel side keeps per CPU, and the daemon adds up.
 
-use crate::{slots::Lane, time::Nanos, word::Word};
+use crate::{origin::CLASSES, slots::Lane, time::Nanos, word::Word};
 
 /// Why something that should have waited was let through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ pub struct Finished {
 #[repr(C, align(64))]
 pub struct Stats {
     /// New connections.
-    pub offered: Word,
+    pub offered: [Word; CLASSES],
     /// Those that went on to finish their handshake with the database.
     pub established: Word,
     pub requests: Word,
@@ -107,7 +107,7 @@ impl Stats {
     }
 
     pub(crate) fn finished(&self, lane: Lane) -> &Finished {
-        &self.finished[opaque(lane as usize) % Lane::COUNT]
+        &self.finished[lane.index()]
     }
 
     pub(crate) fn held(&self, hold: Nanos) {

@@ -5,6 +5,7 @@
 //! count may be high for an instant, but it is never low and it cannot drift.
 
 use crate::{
+    origin::{CLASSES, ClassId, Treatment},
     record::{Record, RecordId, State, Tag},
     slots::{Lane, Slots},
     stats::{Stats, opaque},
@@ -29,6 +30,7 @@ pub struct Table {
     heartbeat: Word,
     unanswered_since: Word,
     declines_tls: Word,
+    treatments: [Word; CLASSES],
     lanes: [Slots; Lane::COUNT],
     /// One bit per record in use, so that a sweep visits only those.
     claimed: [Word; RECORDS / 64],
@@ -87,8 +89,26 @@ impl Table {
         self.declines_tls.get() != 0
     }
 
+    pub fn set_treatment(&self, class: ClassId, treatment: Treatment) {
+        self.treatments[class.index()].set(treatment as u64);
+    }
+
+    pub fn treatment(&self, class: ClassId) -> Treatment {
+        match self.treatments[class.index()].get() {
+            1 => Treatment::Bypass,
+            2 => Treatment::Elastic,
+            _ => Treatment::Usual,
+        }
+    }
+
+    pub fn has_waiting_requests(&self) -> bool {
+        let waiters = |lane| self.slots(lane).count().waiters;
+        waiters(Lane::Short) | waiters(Lane::Medium) | waiters(Lane::Long) | waiters(Lane::Elastic)
+            != 0
+    }
+
     pub fn slots(&self, lane: Lane) -> &Slots {
-        &self.lanes[opaque(lane as usize) % Lane::COUNT]
+        &self.lanes[lane.index()]
     }
 
     pub fn stats(&self, cpu: u32) -> &Stats {

@@ -7,7 +7,7 @@ use aya_ebpf::{
 };
 use gate_common::{
     conn::Env,
-    record::{Awaits, RecordId, State},
+    record::{Awaits, State},
     segment::{Seq, Tuple},
     slots::Lane,
 };
@@ -15,6 +15,7 @@ use gate_common::{
 use crate::{
     env::Kernel,
     maps::{HANDSHAKES, setting},
+    origin,
     park::claim,
     socket::{PASS, Socket, address},
 };
@@ -44,8 +45,8 @@ fn establish(ctx: &SockOpsContext) -> Option<()> {
     }
     let kernel = Kernel::get()?;
     // SAFETY: the value is copied at once.
-    let known = unsafe { HANDSHAKES.get(tuple) }.copied().unwrap_or(RecordId::NONE);
-    let known = kernel.table().find(known);
+    let handshake = unsafe { HANDSHAKES.get(tuple) }.copied();
+    let known = handshake.and_then(|handshake| kernel.table().find(handshake.id));
     if known.is_some_and(|entry| entry.state() == State::Steered) {
         // The refuser's, when the daemon runs within the database's cgroup.
         return None;
@@ -54,7 +55,11 @@ fn establish(ctx: &SockOpsContext) -> Option<()> {
 
     let now = kernel.now();
     let conn = socket.new_conn()?;
-    conn.establish(snd_nxt, now);
+    conn.establish(
+        handshake.map_or_else(|| origin::by_address(tuple.client), |it| it.origin),
+        snd_nxt,
+        now,
+    );
     kernel.table().asked(now);
     kernel.stats().established.add(1);
     let awaits = Awaits::Server { pid: None };

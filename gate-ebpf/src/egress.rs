@@ -7,7 +7,8 @@ use gate_common::{
 };
 
 use crate::{
-    env::{Kernel, current_task, wake_daemon},
+    env::{Kernel, announce_if_replica, current_task, wake_daemon},
+    origin,
     socket::{PASS, Skb, Socket},
     tls::take_write,
 };
@@ -36,9 +37,11 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
 
     let conn = match known {
         Some(conn) => conn,
-        None if status == Status::Idle && socket.is_in_namespace() => {
+        None if matches!(status, Status::Idle | Status::Replicating)
+            && socket.is_in_namespace() =>
+        {
             let conn = socket.new_conn()?;
-            conn.adopt(&segment);
+            conn.adopt(origin::by_address(segment.tuple(&skb)?.server), &segment);
             conn
         }
         None => return None,
@@ -47,5 +50,8 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
     if let Some(write) = encrypted.filter(|_| conn.tls.is_none()) {
         conn.tls = Overhead::of(segment.len, write.len);
     }
-    conn.reply(&segment, status, task, &Kernel::get()?).then(wake_daemon)
+    let kernel = Kernel::get()?;
+    let wake = conn.reply(&segment, status, task, &kernel);
+    announce_if_replica(conn, &kernel);
+    wake.then(wake_daemon)
 }

@@ -3,10 +3,17 @@
 use core::ffi::c_void;
 
 use aya_ebpf::{
-    bindings::BPF_RB_FORCE_WAKEUP,
+    bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns},
 };
-use gate_common::{conn::Env, cost::Task, stats::Stats, table::Table, time::Nanos};
+use gate_common::{
+    conn::{Conn, Env},
+    cost::Task,
+    origin::Origin,
+    stats::Stats,
+    table::Table,
+    time::Nanos,
+};
 
 use crate::maps::{CGROUP, EVENTS, TABLE, setting};
 
@@ -37,6 +44,12 @@ impl Env for Kernel {
 /// If the ring is full, the daemon has events to read and is awake already.
 pub fn wake_daemon() {
     let _ = EVENTS.output::<u64>(0, BPF_RB_FORCE_WAKEUP.into());
+}
+
+pub fn announce_if_replica(conn: &mut Conn, kernel: &Kernel) {
+    if conn.is_due_as_replica(kernel) {
+        let _ = EVENTS.output::<Origin>(conn.origin, BPF_RB_NO_WAKEUP.into());
+    }
 }
 
 /// Reads a field of a kernel structure.

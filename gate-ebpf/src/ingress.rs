@@ -3,7 +3,9 @@
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
 use aya_log_ebpf::warn;
 use gate_common::{
+    abi::Handshake,
     conn::{Action, Env, repeated},
+    origin::Treatment,
     record::{Awaits, RecordId, State},
     segment::Segment,
     slots::Lane,
@@ -11,9 +13,10 @@ use gate_common::{
 };
 
 use crate::{
-    env::{Kernel, wake_daemon},
+    env::{Kernel, announce_if_replica, wake_daemon},
     maps::HANDSHAKES,
-    park::{admit, claim},
+    origin,
+    park::{claim, wait},
     socket::{DROP, PASS, Skb, Socket},
 };
 
@@ -40,7 +43,7 @@ fn handshake(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
     let kernel = Kernel::get()?;
     let tuple = segment.tuple(skb)?;
     // SAFETY: the value is copied at once, and a reused element gives an id that fails to match.
-    let known = unsafe { HANDSHAKES.get(tuple) }.copied().unwrap_or(RecordId::NONE);
+    let known = unsafe { HANDSHAKES.get(tuple) }.map_or(RecordId::NONE, |known| known.id);
     if known == RecordId::BYPASS {
         return None;
     }
@@ -57,16 +60,21 @@ fn handshake(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
         return None;
     }
 
-    kernel.stats().offered.add(1);
+    let origin = origin::of_syn(skb, segment, &tuple);
+    kernel.stats().offered[origin.class.index()].add(1);
     let entry = claim(&kernel, Lane::Newcomers, segment.seq.0.into(), Awaits::Client)?;
     entry.record.syn_seq.set(segment.seq.0.into());
-    if let Err(error) = HANDSHAKES.insert(tuple, entry.id, 0) {
+    if let Err(error) = HANDSHAKES.insert(tuple, Handshake { id: entry.id, origin }, 0) {
         warn!(skb.0, "a handshake could not be stored, and passed: error {}", error);
         kernel.stats().failed_open(FailOpen::TableFull);
         entry.shift(State::Free);
         return None;
     }
-    Some(admit(&kernel, &entry, skb, segment))
+    if kernel.table().treatment(origin.class) == Treatment::Bypass {
+        entry.shift(State::Holding);
+        return None;
+    }
+    (!entry.try_take()).then(|| wait(&kernel, &entry, origin, skb, segment))
 }
 
 fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
@@ -76,14 +84,19 @@ fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
     let conn = socket.conn()?;
     let kernel = Kernel::get()?;
     let action = conn.receive(segment, skb, &kernel);
-    let (Action::Admit(lane) | Action::Count(lane)) = action else {
-        return (action == Action::Drop).then_some(DROP);
+    announce_if_replica(conn, &kernel);
+    let lane = match action {
+        Action::Pass => return None,
+        Action::Drop => return Some(DROP),
+        Action::Admit(lane) | Action::Count(lane) => lane,
+        Action::Defer => Lane::Newcomers,
     };
     let entry = claim(&kernel, lane, conn.hint(), conn.awaits_server())?;
     conn.set_record(entry.id);
-    if action == Action::Count(lane) {
-        entry.shift(State::Holding);
-        return None;
-    }
-    Some(admit(&kernel, &entry, skb, segment))
+    let passes = match action {
+        Action::Count(_) => entry.shift(State::Holding),
+        Action::Admit(_) => entry.try_take(),
+        _ => false,
+    };
+    (!passes).then(|| wait(&kernel, &entry, conn.origin, skb, segment))
 }

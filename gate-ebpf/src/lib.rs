@@ -10,6 +10,7 @@ mod env;
 mod ingress;
 mod lookup;
 mod maps;
+mod origin;
 mod park;
 mod sched;
 mod socket;

@@ -41,7 +41,7 @@ fn steer(ctx: &SkLookupContext) -> Option<()> {
     };
     let kernel = Kernel::get()?;
     // SAFETY: the value is copied at once.
-    let entry = kernel.table().find(*unsafe { HANDSHAKES.get(tuple) }?)?;
+    let entry = kernel.table().find(unsafe { HANDSHAKES.get(tuple) }?.id)?;
     let now = kernel.now();
     match entry.state() {
         // Ingress would not see this replay if the database had just stopped listening.

@@ -1,15 +1,15 @@
 //! Everything that the daemon finds by name.
 
 use aya_ebpf::{
-    bindings::BPF_F_MMAPABLE,
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::SkStorage,
     macros::{btf_map, map},
-    maps::{Array, CgroupArray, LruHashMap, RingBuf, SockMap},
+    maps::{Array, CgroupArray, HashMap, LpmTrie, LruHashMap, RingBuf, SockMap},
 };
 use gate_common::{
-    abi::{Offsets, Settings},
+    abi::{Handshake, MOST_MATCHES, Offsets, Settings},
     conn::Conn,
-    record::RecordId,
+    origin::Match,
     segment::Tuple,
     table::{RECORDS, Table},
 };
@@ -38,7 +38,7 @@ pub static EVENTS: RingBuf = RingBuf::with_byte_size(4 << 20, 0);
 /// The records of connections that have no socket yet. Entries that name a freed record are
 /// harmless, and are left to age out.
 #[map]
-pub static HANDSHAKES: LruHashMap<Tuple, RecordId> =
+pub static HANDSHAKES: LruHashMap<Tuple, Handshake> =
     LruHashMap::with_max_entries(RECORDS as u32, 0);
 
 /// Each socket's [`Conn`], as words because the kernel must accept the type's BTF.
@@ -51,3 +51,13 @@ pub static REFUSERS: SockMap = SockMap::with_max_entries(2, 0);
 /// The database's cgroup.
 #[map]
 pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
+
+/// Each network has the first class that has it or a network around it.
+#[map]
+pub static CLASS_NETWORKS: LpmTrie<[u8; 16], Match> =
+    LpmTrie::with_max_entries(2 * MOST_MATCHES, BPF_F_NO_PREALLOC);
+
+/// By cgroup id.
+#[map]
+pub static CLASS_CGROUPS: HashMap<u64, Match> =
+    HashMap::with_max_entries(2 * MOST_MATCHES, BPF_F_NO_PREALLOC);

@@ -7,6 +7,7 @@ use aya_ebpf::{
 use gate_common::{
     abi::{LARGEST_PACKET, Parked},
     conn::Env,
+    origin::Origin,
     record::{Awaits, State},
     segment::{Packet, Segment},
     slots::Lane,
@@ -35,11 +36,8 @@ pub fn claim(kernel: &Kernel, lane: Lane, hint: u64, awaits: Awaits) -> Option<E
     Some(entry)
 }
 
-/// Makes a claimed record a holder or a waiter.
-pub fn admit(kernel: &Kernel, entry: &Entry, skb: &Skb, segment: &Segment) -> i32 {
-    if entry.try_take() {
-        return PASS;
-    }
+/// Makes a claimed record a waiter, or a holder over the limit if its segment cannot be parked.
+pub fn wait(kernel: &Kernel, entry: &Entry, origin: Origin, skb: &Skb, segment: &Segment) -> i32 {
     let size = skb.size() as usize;
     let parked = if entry.slots().count().waiters >= MOST_WAITING_NEWCOMERS {
         Err(FailOpen::TableFull)
@@ -47,11 +45,11 @@ pub fn admit(kernel: &Kernel, entry: &Entry, skb: &Skb, segment: &Segment) -> i3
         Err(FailOpen::Unreplayable)
     } else if size <= 256 {
         // The ring takes only sizes that the verifier knows.
-        park::<256>(entry, skb)
+        park::<256>(entry, origin, skb)
     } else if size <= 4096 {
-        park::<4096>(entry, skb)
+        park::<4096>(entry, origin, skb)
     } else {
-        park::<LARGEST_PACKET>(entry, skb)
+        park::<LARGEST_PACKET>(entry, origin, skb)
     };
     match parked {
         Ok(()) => DROP,
@@ -69,7 +67,7 @@ struct Event<const ROOM: usize> {
     packet: [u8; ROOM],
 }
 
-fn park<const ROOM: usize>(entry: &Entry, skb: &Skb) -> Result<(), FailOpen> {
+fn park<const ROOM: usize>(entry: &Entry, origin: Origin, skb: &Skb) -> Result<(), FailOpen> {
     // Linux 6.1 learns no lower bound from `size != 0`, so it is `size - 1` that is bounded.
     let last = opaque((skb.size() as usize).wrapping_sub(1));
     if last >= ROOM {
@@ -80,7 +78,7 @@ fn park<const ROOM: usize>(entry: &Entry, skb: &Skb) -> Result<(), FailOpen> {
     let (to, raw) = (event.as_mut_ptr(), skb.0.skb.skb);
     // SAFETY: `to` is the reserved event, with room for `size` bytes; `raw` is the context.
     let copied = unsafe {
-        (*to).head = Parked { id: entry.id, size, interface: (*raw).ingress_ifindex };
+        (*to).head = Parked { id: entry.id, origin, size, interface: (*raw).ingress_ifindex };
         bpf_skb_load_bytes(raw.cast(), 0, (&raw mut (*to).packet).cast(), size)
     };
     if copied != 0 {

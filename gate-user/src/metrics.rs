@@ -12,7 +12,7 @@ use prometheus_client::{
 
 use crate::{
     admission::Harm,
-    snapshot::{Distribution, GateSnapshot, Snapshot},
+    snapshot::{ClassSnapshot, Depths, Distribution, GateSnapshot, Snapshot},
 };
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -28,6 +28,7 @@ enum Value<'s> {
     Gauge(f64),
     Counter(u64),
     Histogram(&'s Distribution),
+    Depths(&'s Depths),
 }
 
 /// A value, and its label beside `gate`, if it has one.
@@ -51,8 +52,8 @@ fn histogram(value: &Distribution) -> Vec<Series<'_>> {
     vec![(None, Value::Histogram(value))]
 }
 
-fn by_class(value: Value) -> Vec<Series> {
-    vec![(Some(("class", "default")), value)]
+fn by_class(gate: &GateSnapshot, value: fn(&ClassSnapshot) -> Value) -> Vec<Series<'_>> {
+    gate.classes.iter().map(|class| (Some(("class", class.name.as_str())), value(class))).collect()
 }
 
 const fn metric(
@@ -80,8 +81,12 @@ const METRICS: &[Metric] = &[
         let open = |harm| Value::Gauge((gate.detail.breaker == Some(harm)).into());
         Harm::ALL.into_iter().map(|harm| (Some(("reason", harm.label())), open(harm))).collect()
     }),
-    metric("offered", "New connections", |gate| by_class(Value::Counter(gate.offered))),
-    metric("shed", "New connections that were refused", |gate| by_class(Value::Counter(gate.shed))),
+    metric("offered", "New connections", |gate| {
+        by_class(gate, |class| Value::Counter(class.offered))
+    }),
+    metric("shed", "New connections that were refused", |gate| {
+        by_class(gate, |class| Value::Counter(class.shed))
+    }),
     metric("shed_by_reset", "Refusals that were a reset, with no message", |gate| {
         counter(gate.shed_by_reset)
     }),
@@ -119,7 +124,13 @@ const METRICS: &[Metric] = &[
         gauge(gate.detail.drop_interval.as_secs_f64())
     }),
     metric("sojourn_seconds", "How long waiters waited to be let in", |gate| {
-        by_class(Value::Histogram(&gate.detail.sojourn))
+        by_class(gate, |class| Value::Histogram(&class.sojourn))
+    }),
+    metric("valve_depth", "How many were already waiting in a new waiter's valve", |gate| {
+        vec![(None, Value::Depths(&gate.detail.valve_depth))]
+    }),
+    metric("elastic_share", "The share of the CPUs that elastic work may have", |gate| {
+        gate.elastic_share.map(gauge).unwrap_or_default()
     }),
     metric("hold_seconds", "How long holders held their slots", |gate| {
         histogram(&gate.detail.hold)
@@ -165,7 +176,7 @@ impl Value<'_> {
         match self {
             Self::Gauge(_) => MetricType::Gauge,
             Self::Counter(_) => MetricType::Counter,
-            Self::Histogram(_) => MetricType::Histogram,
+            Self::Histogram(_) | Self::Depths(_) => MetricType::Histogram,
         }
     }
 
@@ -174,18 +185,26 @@ impl Value<'_> {
             Self::Gauge(value) if value.fract() == 0.0 => encoder.encode_gauge(&(*value as i64)),
             Self::Gauge(value) => encoder.encode_gauge(value),
             Self::Counter(value) => encoder.encode_counter::<NoLabelSet, _, u64>(value, None),
-            Self::Histogram(distribution) => {
-                // The encoder writes `f64::MAX` as `+Inf`.
-                let bounds = (0..Histogram::BUCKETS - 1)
-                    .map(|bucket| Histogram::bound(bucket).duration().as_secs_f64());
-                let buckets: Vec<_> = bounds.chain([f64::MAX]).zip(distribution.counts).collect();
-                encoder.encode_histogram::<NoLabelSet>(
-                    distribution.sum.as_secs_f64(),
-                    distribution.count(),
-                    &buckets,
-                    None,
-                )
+            Self::Histogram(Distribution { counts, sum }) => {
+                encode_histogram(encoder, counts, sum.as_secs_f64(), |at| {
+                    Histogram::bound(at).duration().as_secs_f64()
+                })
+            }
+            Self::Depths(Depths { counts, sum }) => {
+                encode_histogram(encoder, counts, *sum as f64, |at| f64::from((1 << at) - 1))
             }
         }
     }
+}
+
+fn encode_histogram(
+    mut encoder: MetricEncoder,
+    counts: &[u64],
+    sum: f64,
+    bound: fn(usize) -> f64,
+) -> fmt::Result {
+    // The encoder writes `f64::MAX` as `+Inf`.
+    let bounds = (0..counts.len() - 1).map(bound).chain([f64::MAX]);
+    let buckets: Vec<_> = bounds.zip(counts.iter().copied()).collect();
+    encoder.encode_histogram::<NoLabelSet>(sum, counts.iter().sum(), &buckets, None)
 }

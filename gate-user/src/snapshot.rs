@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use gate_common::{stats::Histogram, time::Nanos};
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::sched::Source;
+use crate::{
+    admission::{Harm, Priority, Wait},
+    kernel::sched::Source,
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -49,9 +52,24 @@ pub struct GateSnapshot {
     pub cpu_usage: f64,
     pub stretch: f64,
     pub sched_source: Source,
+    pub elastic_share: Option<f64>,
+    pub classes: Vec<ClassSnapshot>,
     /// For `/metrics` only.
     #[serde(skip)]
     pub detail: Detail,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClassSnapshot {
+    pub name: String,
+    pub priority: Priority,
+    pub wait: Wait,
+    pub elastic: bool,
+    pub offered: u64,
+    pub shed: u64,
+    pub parked: u64,
+    #[serde(skip)]
+    pub sojourn: Distribution,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -62,13 +80,27 @@ pub struct Hold {
 
 #[derive(Clone, Debug, Default)]
 pub struct Detail {
-    pub breaker: Option<crate::admission::Harm>,
+    pub breaker: Option<Harm>,
     pub drop_count: u32,
     pub drop_interval: Duration,
-    pub sojourn: Distribution,
+    pub valve_depth: Depths,
     pub hold: Distribution,
     pub sched_latency: Distribution,
     pub accept_sojourn: Distribution,
+}
+
+/// Lengths of lines. The buckets end at 0, 1, 3, 7 and so on, and the last has no end.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Depths {
+    pub counts: [u64; 16],
+    pub sum: u64,
+}
+
+impl Depths {
+    pub fn record(&mut self, depth: usize) {
+        self.counts[((usize::BITS - depth.leading_zeros()) as usize).min(15)] += 1;
+        self.sum += depth as u64;
+    }
 }
 
 /// Durations, in the buckets of the kernel side's [`Histogram`].
@@ -101,6 +133,14 @@ impl Distribution {
     pub fn record(&mut self, value: Duration) {
         self.counts[Histogram::bucket(value.into())] += 1;
         self.sum += value;
+    }
+
+    /// What has been added to an earlier state of the same distribution.
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            counts: std::array::from_fn(|at| self.counts[at] - earlier.counts[at]),
+            sum: self.sum - earlier.sum,
+        }
     }
 
     pub fn count(&self) -> u64 {

@@ -50,7 +50,7 @@ impl Session {
         // Sequence numbers wrap during each test.
         let start = Seq(u32::MAX - 35);
         let mut conn = Conn::default();
-        conn.establish(start, NOW);
+        conn.establish(Origin::default(), start, NOW);
         conn.set_record(enter(&host.table, Lane::Newcomers, 0));
         Self { host, conn, client: start, server: start, delivered: start, cpu: Nanos(0) }
     }
@@ -152,9 +152,8 @@ fn a_newcomer_that_slept_is_counted_again_but_never_parked() {
 fn an_unreadable_stream_is_counted_and_never_parked() {
     let mut session = Session::connect();
     session.pass_time(NEW_FOR);
-    session.entry().unwrap().shift(State::Free);
     for _ in 0..5 {
-        assert_eq!(session.send(), Action::Pass);
+        assert_eq!((session.send(), session.state()), (Action::Pass, None));
         session.answer(COSTLY, Status::Other);
     }
     assert_eq!(session.host.stats().unreadable_requests.get(), 5);
@@ -273,4 +272,52 @@ fn goodbyes_pass() {
     let mut session = Session::pooled(COSTLY);
     let last = Segment { flags: FIN, ..session.next() };
     assert_eq!(session.deliver(last), Action::Pass);
+}
+
+#[test]
+fn a_class_can_bypass_the_line_or_have_even_cheap_requests_paced() {
+    let mut session = Session::pooled(COSTLY);
+    session.host.table.set_treatment(session.conn.origin.class, Treatment::Bypass);
+    assert_eq!(session.query(COSTLY), Action::Count(Lane::Medium));
+
+    let mut session = Session::pooled(CHEAP);
+    session.host.table.set_treatment(session.conn.origin.class, Treatment::Elastic);
+    assert_eq!(session.query(CHEAP), Action::Admit(Lane::Elastic));
+    assert_eq!(session.host.stats().finished(Lane::Elastic).cpu_nanos.get(), CHEAP.0);
+}
+
+#[test]
+fn a_cancel_request_is_deferred_only_while_requests_are_parked() {
+    for (waiters, expected) in [(0, Action::Pass), (1, Action::Defer)] {
+        let mut session = Session::connect();
+        (0..=waiters).for_each(|hint| _ = enter(&session.host.table, Lane::Short, hint));
+        let request = Segment { len: 16, ..session.next() };
+        let cancel = b"\0\0\0\x10\x04\xd2\x16\x2e\0\0\0\x07key!";
+        assert_eq!(session.conn.receive(&request, &cancel[..], &session.host), expected);
+    }
+}
+
+#[test]
+fn a_replica_is_announced_now_and_then() {
+    let mut session = Session::pooled(CHEAP);
+    assert!(!session.conn.is_due_as_replica(&session.host));
+    for _ in 0..2 {
+        session.answer(CHEAP, Status::Replicating);
+        assert!(session.conn.is_due_as_replica(&session.host));
+        assert!(!session.conn.is_due_as_replica(&session.host));
+        session.pass_time(ANNOUNCE_EVERY);
+    }
+}
+
+#[test]
+fn a_far_shorter_request_and_a_light_session_go_first() {
+    let mut session = Session::pooled(COSTLY);
+    session.host.table.slots(Lane::Medium).set_usual_cost(Nanos::millis(40));
+    assert_eq!(session.query(COSTLY), Action::Count(Lane::Medium));
+
+    let cost = Nanos::micros(300);
+    let mut session = Session::pooled(cost);
+    assert_eq!(session.query(cost), Action::Admit(Lane::Short));
+    session.pass_time(Nanos::millis(10));
+    assert_eq!(session.query(cost), Action::Count(Lane::Short));
 }

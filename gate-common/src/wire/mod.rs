@@ -19,6 +19,8 @@ pub enum Status {
     Other,
     /// It has answered, and the session is outside a transaction.
     Idle,
+    /// It is streaming changes to a replica.
+    Replicating,
     /// It has answered a client that asked for TLS.
     AcceptsTls,
     DeclinesTls,
@@ -60,9 +62,9 @@ impl Reader {
         postgres::read(self, reply)
     }
 
-    /// Takes bytes that the client sent before it had logged in.
-    pub fn hear(&mut self, request: &Payload<impl Packet + ?Sized>) {
-        postgres::hear(self, request);
+    /// Takes bytes that the client sent before it had logged in. True if they cancel a request.
+    pub fn hear(&mut self, request: &Payload<impl Packet + ?Sized>) -> bool {
+        postgres::hear(self, request)
     }
 }
 

@@ -28,13 +28,32 @@ pub(super) fn read(reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -
     let last = |value: u64, bytes: u32| value & ((1 << (8 * bytes)) - 1);
     let stream = prefix(u32::from(reader.0).min(6)) << (8 * len) | last(number(tail), len);
     reader.0 = (1..=6).rev().find(|&bytes| last(stream, bytes) == prefix(bytes)).unwrap_or(0) as u8;
-    if reader.0 == 6 { Status::Idle } else { Status::Other }
+    match reader.0 {
+        6 => Status::Idle,
+        _ if is_replication(reply) => Status::Replicating,
+        _ => Status::Other,
+    }
 }
 
-pub(super) fn hear(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) {
-    if request.len == 8 && request.head().map(Opening::parse) == Some(Opening::SslRequest) {
+/// CopyBothResponse, or CopyData with WAL or a keepalive. Those go on with a WAL position, whose
+/// first byte is zero, and no row of a COPY begins like that.
+fn is_replication(reply: &Payload<impl Packet + ?Sized>) -> bool {
+    matches!(reply.head(), Some([b'W', 0, 0, 0, 7, 0, 0] | [b'd', 0, _, _, _, b'w' | b'k', 0]))
+}
+
+pub(super) fn hear(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
+    let opening = request.head().map(Opening::parse);
+    if opening == Some(Opening::SslRequest) {
         reader.0 = ASKED_FOR_TLS;
     }
+    matches!(opening, Some(Opening::CancelRequest(_)))
+}
+
+/// The backend that a whole CancelRequest is for.
+pub fn cancelled_pid(request: &[u8]) -> Option<u32> {
+    let (head, rest) = request.split_first_chunk()?;
+    let Opening::CancelRequest(_) = Opening::parse(*head) else { return None };
+    rest.first_chunk().copied().map(u32::from_be_bytes)
 }
 
 /// The first message of a connection, or the first after encryption is settled.
@@ -104,6 +123,13 @@ mod tests {
         assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x2f", b"S"), Status::AcceptsTls);
         assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x2f", b"N"), Status::DeclinesTls);
         assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x30", b"N"), Status::Other);
+    }
+
+    #[test]
+    fn a_replication_stream_is_told_from_a_copy() {
+        let replies: [&[u8]; 3] =
+            [b"W\0\0\0\x07\0\0\0", b"d\0\0\x20\x1dw\0\0\0\0", b"d\0\0\0\x09word\n"];
+        assert_eq!(statuses(&replies), [Status::Replicating, Status::Replicating, Status::Other]);
     }
 
     #[test]

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::policy::Policy;
+
 /// Nothing is dropped from a line this short, so that a freed slot always finds a waiter, and
 /// there is a choice of victims.
 pub const RESERVE: usize = 4;
@@ -17,15 +19,28 @@ pub struct Backlog {
 #[derive(Debug)]
 pub struct Codel {
     target: Duration,
-    interval: Duration,
+    grace_count: u32,
     count: u32,
     /// When the next step is due. A step drops one waiter, or eases the count.
     next_step: Instant,
 }
 
 impl Codel {
-    pub fn new(target: Duration, now: Instant) -> Self {
-        Self { target, interval: 20 * target, count: 1, next_step: now }
+    pub fn new(policy: &Policy, now: Instant) -> Self {
+        Self {
+            target: policy.target,
+            grace_count: policy.grace_count.get(),
+            count: 1,
+            next_step: now,
+        }
+    }
+
+    pub fn retune(&mut self, policy: &Policy) {
+        (self.target, self.grace_count) = (policy.target, policy.grace_count.get());
+    }
+
+    fn interval(&self) -> Duration {
+        20 * self.target
     }
 
     pub fn count(&self) -> u32 {
@@ -34,13 +49,13 @@ impl Codel {
 
     /// The time between steps.
     pub fn pace(&self) -> Duration {
-        (self.interval / self.count).max(Duration::from_nanos(1))
+        (self.interval() / self.count).max(Duration::from_nanos(1))
     }
 
     /// Starts at a pace that keeps up with `excess` arrivals per second and clears the backlog
     /// within an interval. Climbing there from a count of 1 would take seconds.
     pub fn jump(&mut self, excess: f64, backlog: usize, now: Instant) {
-        let count = excess * self.interval.as_secs_f64() + backlog as f64;
+        let count = excess * self.interval().as_secs_f64() + backlog as f64;
         self.count = self.count.max(count as u32);
         self.next_step = now;
     }
@@ -53,12 +68,15 @@ impl Codel {
         if !standing {
             self.rest(now);
         }
-        let due = self.next_step <= now;
-        if due {
+        while self.next_step <= now {
+            let in_grace = self.count < self.grace_count;
             self.count = self.count.saturating_add(1);
             self.next_step += self.pace();
+            if !in_grace {
+                return true;
+            }
         }
-        due
+        false
     }
 
     /// Takes the steps that are due while nothing may be dropped.
@@ -71,7 +89,7 @@ impl Codel {
     /// The count is never reset, so a load that comes back finds the pace that it left.
     fn ease(&mut self, now: Instant) {
         if self.count == 1 {
-            self.next_step = now + self.interval;
+            self.next_step = now + self.interval();
         } else {
             self.count -= (self.count.ilog(3) / 3).max(1);
             self.next_step += self.pace();

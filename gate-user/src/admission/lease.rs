@@ -40,6 +40,7 @@ pub struct Finished {
 struct Recent {
     count: f64,
     held: f64,
+    cpu: f64,
 }
 
 #[derive(Debug)]
@@ -60,7 +61,13 @@ impl Leases {
         for (recent, finished) in self.recent.iter_mut().zip(finished) {
             recent.count = 0.9 * recent.count + finished.count as f64;
             recent.held = 0.9 * recent.held + finished.held.as_secs_f64();
+            recent.cpu = 0.9 * recent.cpu + finished.cpu.as_secs_f64();
         }
+    }
+
+    pub fn usual_cost(&self, lane: Lane) -> Duration {
+        let Recent { count, cpu, .. } = self.recent[lane as usize];
+        Duration::from_secs_f64(cpu / count.max(1.0))
     }
 
     /// The time to get an allowance of CPU, plus several of the lane's usual holds. The first part
@@ -69,9 +76,9 @@ impl Leases {
         let allowance = Duration::from_millis(match lane {
             Lane::Short => 10,
             Lane::Newcomers | Lane::Medium => 50,
-            Lane::Long => 500,
+            Lane::Long | Lane::Elastic => 500,
         });
-        let Recent { count, held } = self.recent[lane as usize];
+        let Recent { count, held, .. } = self.recent[lane as usize];
         let usual = Duration::from_secs_f64(held / count.max(1.0));
         (allowance.mul_f64(self.stretch.max(2.0)) + 4 * usual).min(LONGEST_LEASE)
     }

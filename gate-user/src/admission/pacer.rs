@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use gate_common::slots::Lane;
+
 use super::{
     breaker::{Breaker, Harm},
     load::{Load, Pressure},
@@ -15,13 +17,41 @@ const TICKS_TO_JUDGE: u32 = 5;
 /// Lanes are wide enough for half of the CPUs, whatever else runs. Far less means sleeping holders.
 const LEAST_SHARE: f64 = 0.25;
 
+/// How the lanes of requests fared during a tick.
+#[derive(Clone, Copy, Debug)]
+pub struct Requests {
+    pub waiting: bool,
+    pub short_waiting: bool,
+    /// Whether pacing short requests would gain more than their grants cost.
+    pub short_pays: bool,
+    /// The CPU time of those that held a slot.
+    pub cpu: Duration,
+}
+
 #[derive(Debug, Default)]
 pub struct Pacer {
-    parking: bool,
-    /// Ticks in a row that speak for changing `parking`.
-    streak: u32,
+    parking: Latch,
+    parking_short: Latch,
     trial: Trial,
     breaker: Breaker,
+}
+
+/// A switch that only several ticks in a row can throw.
+#[derive(Debug, Default)]
+struct Latch {
+    on: bool,
+    streak: u32,
+}
+
+impl Latch {
+    fn update(&mut self, start: bool, stop: bool) {
+        let (change, needed) =
+            if self.on { (stop, QUIET_TICKS_TO_STOP) } else { (start, CONGESTED_TICKS_TO_START) };
+        self.streak = if change { self.streak + 1 } else { 0 };
+        if self.streak >= needed {
+            *self = Self { on: !self.on, streak: 0 };
+        }
+    }
 }
 
 /// CPU seconds during the present run of ticks with waiters.
@@ -34,36 +64,30 @@ struct Trial {
 }
 
 impl Pacer {
-    pub fn is_parking(&self) -> bool {
-        self.parking
+    pub fn is_parking(&self, lane: Lane) -> bool {
+        self.parking.on && (lane != Lane::Short || self.parking_short.on)
     }
 
     pub fn breaker(&self, now: Instant) -> Option<Harm> {
         self.breaker.open_for(now)
     }
 
-    pub fn update(&mut self, load: &Load, waiting: bool, holders_cpu: Duration, now: Instant) {
-        if let Some(harm) = self.judge(load, waiting, holders_cpu) {
+    pub fn update(&mut self, load: &Load, requests: Requests, now: Instant) {
+        if let Some(harm) = self.judge(load, requests.waiting, requests.cpu) {
             self.breaker.trip(harm, now);
         }
         if self.breaker(now).is_some() {
-            (self.parking, self.streak) = (false, 0);
+            (self.parking, self.parking_short) = Default::default();
             return;
         }
         let congested = load.pressure() == Pressure::Congested;
-        let (change, needed) = if self.parking {
-            (!congested && !waiting, QUIET_TICKS_TO_STOP)
-        } else {
-            (congested, CONGESTED_TICKS_TO_START)
-        };
-        self.streak = if change { self.streak + 1 } else { 0 };
-        if self.streak >= needed {
-            (self.parking, self.streak) = (!self.parking, 0);
-        }
+        self.parking.update(congested, !congested && !requests.waiting);
+        self.parking_short
+            .update(requests.short_pays, !requests.short_pays && !requests.short_waiting);
     }
 
     fn judge(&mut self, load: &Load, waiting: bool, holders_cpu: Duration) -> Option<Harm> {
-        if !(self.parking && waiting) {
+        if !(self.parking.on && waiting) {
             self.trial = Trial::default();
             return None;
         }

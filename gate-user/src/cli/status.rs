@@ -2,26 +2,27 @@
 
 use std::{
     io::{self, Write},
-    path::PathBuf,
     time::Duration,
 };
 
 use anyhow::{Result, bail};
 
-use crate::{config, daemon::control, snapshot::GateSnapshot};
+use crate::{
+    daemon::control,
+    snapshot::{ClassSnapshot, GateSnapshot},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Where the daemon listens
-    #[arg(long, value_name = "PATH", default_value = config::CONTROL_SOCKET)]
-    control_socket: PathBuf,
+    #[command(flatten)]
+    daemon: super::Daemon,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let snapshot = control::status(&args.control_socket)?;
+    let snapshot = control::status(&args.daemon.control_socket)?;
     let text = if args.json {
         serde_json::to_string_pretty(&snapshot)?
     } else {
@@ -77,6 +78,21 @@ fn describe(gate: &GateSnapshot) -> String {
         ),
         ("failed open", if reasons.is_empty() { "never".into() } else { reasons.join(", ") }),
     ];
-    let rows: String = rows.iter().map(|(label, text)| format!("\n  {label:<13}{text}")).collect();
+    let elastic = gate
+        .elastic_share
+        .map(|share| ("elastic", format!("may use {:.0}% of the CPUs", 100.0 * share)));
+    let classes = gate.classes.iter().filter(|_| gate.classes.len() > 1).map(|class| {
+        let ClassSnapshot { name, priority, offered, parked, shed, .. } = class;
+        (
+            "class",
+            format!("{name}: priority {priority}, {offered} offered, {parked} parked, {shed} shed"),
+        )
+    });
+    let rows: String = rows
+        .into_iter()
+        .chain(elastic)
+        .chain(classes)
+        .map(|(label, text)| format!("\n  {label:<13}{text}"))
+        .collect();
     format!("{} ({}, port {}): {}{rows}", gate.name, gate.protocol, gate.port, gate.summary)
 }

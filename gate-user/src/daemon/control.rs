@@ -46,7 +46,7 @@ impl Server {
                 "{shown} is not a socket; choose another --control-socket"
             );
             ensure!(
-                UnixStream::connect(path).is_err(),
+                !is_served(path),
                 "another daemon listens on {shown}; stop it, or choose another --control-socket"
             );
             fs::remove_file(path)?;
@@ -90,6 +90,10 @@ async fn answer(mut stream: tokio::net::UnixStream, gates: Gates) -> Result<()> 
     BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_line(&mut line).await?;
     let Request::Status = serde_json::from_str(&line)?;
     Ok(stream.write_all(&serde_json::to_vec(&gates.snapshot())?).await?)
+}
+
+pub fn is_served(path: &Path) -> bool {
+    UnixStream::connect(path).is_ok()
 }
 
 /// Asks a running daemon for its snapshot.

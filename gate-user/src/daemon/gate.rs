@@ -14,14 +14,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gate_common::wire::Protocol;
+use gate_common::{origin::CLASSES, wire::Protocol};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
 
 use super::{
+    classes::Classes,
     grant::Granter,
     refuser::{Refuser, Tls},
     report::Report,
+    tagger::Tagger,
+    throttle::{Limits, Throttle},
     watch::Watcher,
 };
 use crate::{
@@ -38,7 +41,7 @@ use crate::{
 
 /// What a gate's threads share. The grant thread never waits for any of these locks.
 pub struct Shared {
-    pub config: GateConfig,
+    pub classes: Classes,
     pub table: SharedTable,
     pub sched_source: Source,
     /// The grant thread's view, as of its last turn.
@@ -47,7 +50,7 @@ pub struct Shared {
     pub detached: Mutex<Option<String>>,
     /// Why replies under TLS cannot be read, if they cannot.
     pub tls_unreadable: Mutex<Option<String>>,
-    pub shed: AtomicU64,
+    pub shed: [AtomicU64; CLASSES],
     /// Those of the shed that got a reset in place of a message.
     pub resets: AtomicU64,
     pub cancels_forwarded: AtomicU64,
@@ -58,6 +61,10 @@ pub struct Shared {
 }
 
 impl Shared {
+    pub fn config(&self) -> &GateConfig {
+        &self.classes.config
+    }
+
     pub fn ring(&self) {
         // It fails only when rung so often that the thread is sure to wake.
         let _ = self.bell.write(1);
@@ -116,19 +123,23 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn start(claim: Claim, sched_source: Option<Source>) -> Result<Self> {
+    pub fn start(
+        claim: Claim,
+        sched_source: Option<Source>,
+        limits: Arc<Mutex<Limits>>,
+    ) -> Result<Self> {
         let (config, server) = (claim.config.clone(), claim.server.clone());
         let (mut hooks, maps) = Hooks::load(config.port(), Protocol::Postgres)?;
         let (sched_source, tracing) = measure_scheduler(&mut hooks, sched_source)?;
         let cpus = server.cpus(&claim.mounts)?;
         let shared = Arc::new(Shared {
-            config,
+            classes: Classes::new(config),
             table: maps.table,
             sched_source,
             report: Mutex::default(),
             detached: Mutex::default(),
             tls_unreadable: Mutex::default(),
-            shed: AtomicU64::default(),
+            shed: Default::default(),
             resets: AtomicU64::default(),
             cancels_forwarded: AtomicU64::default(),
             bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
@@ -137,9 +148,9 @@ impl Running {
         });
 
         let refuser =
-            Refuser::bind(shared.clone(), maps.handshakes, Tls::new(&shared.config, cpus)?)?;
+            Refuser::bind(shared.clone(), maps.handshakes, Tls::new(shared.config(), cpus)?)?;
         let steering = hooks.steer_to(refuser.listeners())?;
-        let (loads, inbox) = mpsc::sync_channel(1);
+        let (readings, inbox) = mpsc::sync_channel(1);
         let granter = Granter::new(shared.clone(), maps.events, Replayer::open()?, inbox, cpus);
 
         let mut running = Self {
@@ -150,7 +161,12 @@ impl Running {
         };
         running.spawn("grant", move || granter.run())?;
         running.spawn("refuser", move || refuser.run())?;
-        let watcher = Watcher::attach(shared, hooks, running._claim.mounts.clone(), server, loads)?;
+        let mounts = running._claim.mounts.clone();
+        let tagger = Tagger::new(maps.classes, mounts.root())?;
+        let throttle =
+            Throttle::new(shared.config().port(), mounts.clone(), shared.table.clone(), limits);
+        let mut watcher = Watcher::new(shared, hooks, mounts, tagger, throttle, readings);
+        watcher.attach(server)?;
         running.spawn("watch", move || watcher.run())?;
         Ok(running)
     }

@@ -3,6 +3,7 @@
 //! It runs ahead of the database, so each turn is bounded. It never logs and never waits for a lock.
 
 use std::{
+    collections::VecDeque,
     os::fd::AsFd,
     sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
@@ -10,50 +11,54 @@ use std::{
 
 use gate_common::{
     abi::Parked,
-    record::{RecordId, State},
+    origin::Origin,
+    record::{Awaits, RecordId, State},
     slots::Lane,
     stats::FailOpen,
     table::STALE_AFTER,
+    wire::postgres::cancelled_pid,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use super::{gate::Shared, report::Report, sweep::Sweeper};
+use super::{
+    gate::Shared,
+    parked::{Copies, Copy},
+    replicas::Replicas,
+    report::Report,
+    sweep::Sweeper,
+    watch::Reading,
+};
 use crate::{
-    admission::{Gate, Load, Verdict, Waiter},
+    admission::{Gate, Valve, Verdict, Wait, Waiter},
     kernel::{
         clock::Now,
         privileges::{self, Urgency},
         replay::{Packet, Replayer},
-        table::Events,
+        table::{Event, Events},
     },
 };
 
 /// The most events, and the most verdicts in each lane, of one turn.
 const BATCH: usize = 128;
-/// The most payload that the daemon keeps for waiters.
-const MOST_PARKED_BYTES: usize = 16 << 20;
 const LONGEST_SLEEP: Duration = Duration::from_millis(150);
 /// While anybody waits, the thread makes a round this often, to lapse sleepers and to shed. Drops
 /// that come due in between share a round: a wake-up for each would double their cost.
 const ROUND: Duration = Duration::from_millis(5);
-
-/// A parked segment.
-#[derive(Debug)]
-pub struct Copy {
-    id: RecordId,
-    packet: Packet,
-    interface: u32,
-}
+/// A backend ignores a cancel until it has begun the request, so the request gets this head start.
+const HEAD_START: Duration = Duration::from_millis(50);
 
 pub struct Granter {
     shared: Arc<Shared>,
-    gate: Gate<Copy>,
+    gate: Gate<RecordId>,
+    copies: Copies,
+    /// Cancel requests, and when each is due.
+    deferred: VecDeque<(Instant, RecordId)>,
+    replicas: Replicas,
     events: Events,
     replayer: Replayer,
-    loads: Receiver<Load>,
+    readings: Receiver<Reading>,
     sweeper: Sweeper,
-    next_sweep: Instant,
-    parked_bytes: usize,
+    next_round: Instant,
     report: Report,
 }
 
@@ -62,20 +67,22 @@ impl Granter {
         shared: Arc<Shared>,
         events: Events,
         replayer: Replayer,
-        loads: Receiver<Load>,
+        readings: Receiver<Reading>,
         cpus: f64,
     ) -> Self {
         let now = Now::read();
         let mut granter = Self {
-            gate: Gate::new(shared.config.limit, cpus, now.instant),
+            gate: Gate::new(shared.config().policy(), cpus, now.instant),
+            copies: Copies::default(),
+            deferred: VecDeque::new(),
+            replicas: Replicas::default(),
             sweeper: Sweeper::new(shared.table.clone()),
-            next_sweep: now.instant,
-            parked_bytes: 0,
+            next_round: now.instant,
             report: Report::default(),
             shared,
             events,
             replayer,
-            loads,
+            readings,
         };
         granter.turn(now);
         granter
@@ -101,42 +108,67 @@ impl Granter {
     fn turn(&mut self, now: Now) -> bool {
         self.shared.table.beat(now.stamp);
         let mut done = self.receive(now);
-        if let Ok(load) = self.loads.try_recv() {
-            let observation = self.sweeper.observe(&mut self.gate, load, now);
-            self.gate.observe(&observation, now.instant);
-        } else if self.gate.has_waiters() && now.instant >= self.next_sweep {
-            self.sweeper.sweep(&mut self.gate, now);
-            self.next_sweep = now.instant + ROUND;
+        let is_round = now.instant >= self.next_round;
+        if is_round {
+            self.round(now);
         }
         for lane in Lane::ALL {
             done &= self.advance(lane, now);
         }
-        if let Ok(mut published) = self.shared.report.try_lock() {
+        if (is_round || !self.gate.has_waiters())
+            && let Ok(mut published) = self.shared.report.try_lock()
+        {
             self.report.update(&self.gate, self.sweeper.lapses(), now.instant);
             published.clone_from(&self.report);
         }
         done
     }
 
-    fn sleep(&self) {
+    fn round(&mut self, now: Now) {
+        self.next_round = now.instant + ROUND;
+        self.gate.charge_elastic(self.sweeper.elastic_cpu(), now.instant);
+        if let Ok(reading) = self.readings.try_recv() {
+            let observation = self.sweeper.observe(&mut self.gate, &reading, now);
+            self.gate.observe(&observation, now.instant);
+            self.report.elastic_share = reading.elastic_share;
+            for lane in Lane::REQUESTS {
+                self.shared.table.slots(lane).set_usual_cost(self.gate.usual_cost(lane).into());
+            }
+        } else if self.gate.has_waiters() {
+            self.sweeper.sweep(&mut self.gate, now);
+        }
+        while let Some((_, id)) = self.deferred.pop_front_if(|(due, _)| *due <= now.instant) {
+            self.carry_out(id, Verdict::Grant, now);
+        }
+    }
+
+    fn sleep(&mut self) {
         // The table also counts waiters whose packets are still on their way through the ring.
         let waiting =
             Lane::ALL.iter().any(|&lane| self.shared.table.slots(lane).count().waiters > 0);
-        let timeout = if waiting || self.gate.has_waiters() { ROUND } else { LONGEST_SLEEP };
+        let to_round = self.next_round.saturating_duration_since(Instant::now());
+        let timeout = if waiting || self.gate.has_waiters() || !self.deferred.is_empty() {
+            to_round
+        } else {
+            LONGEST_SLEEP
+        };
         let mut fds = [self.events.as_fd(), self.shared.bell.as_fd()]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         // An interruption only makes for an early turn.
         let _ = ppoll(&mut fds, Some(timeout.into()), None);
         if fds[1].any() == Some(true) {
             let _ = self.shared.bell.read();
+            self.next_round = self.next_round.min(Instant::now());
         }
     }
 
     /// Queues what ingress has parked. False if there is more.
     fn receive(&mut self, now: Now) -> bool {
         let mut parked = Vec::new();
-        let done =
-            self.events.drain(BATCH, |head, bytes| parked.push((head, Packet::parse(bytes))));
+        let done = self.events.drain(BATCH, |event| match event {
+            Event::Parked(head, bytes) => parked.push((head, Packet::parse(bytes))),
+            Event::Replica(origin) => self.replicas.seen(origin.client, now.instant),
+        });
         parked.into_iter().for_each(|(head, packet)| self.arrive(head, packet, now));
         done
     }
@@ -152,14 +184,43 @@ impl Granter {
             return self.sweeper.missed(&entry, &mut self.gate, now);
         };
         let (lane, since) = (entry.lane(), now.instant - now.since(entry.record.since()));
+        let cancelled = cancelled_pid(packet.payload()).filter(|_| lane == Lane::Newcomers);
+        self.copies
+            .insert(head.id, Copy { packet, interface: head.interface, class: head.origin.class });
+        if let Some(pid) = cancelled {
+            return self.cancel(head.id, pid, now);
+        }
         self.report.parked[lane as usize] += 1;
-        self.parked_bytes += packet.payload_len();
-        let waiter =
-            Waiter { since, item: Copy { id: head.id, packet, interface: head.interface } };
-        if self.parked_bytes > MOST_PARKED_BYTES {
-            self.carry_out(waiter, Verdict::Overflow(FailOpen::TableFull), now);
+        self.report.class(head.origin.class).parked += 1;
+        if self.copies.is_over_budget() {
+            return self.carry_out(head.id, Verdict::Overflow(FailOpen::TableFull), now);
+        }
+        let waiter = Waiter { since, valve: self.valve(head.origin, now), item: head.id };
+        let depth = self.gate.arrive(lane, waiter, now.instant);
+        self.report.valve_depth.record(depth);
+    }
+
+    fn valve(&self, origin: Origin, now: Now) -> Valve {
+        let class = self.shared.classes.get(origin.class);
+        let wait = if self.replicas.contains(origin.client, now.instant) {
+            Wait::Patient
         } else {
-            self.gate.arrive(lane, waiter, now.instant);
+            class.wait
+        };
+        Valve { priority: class.priority, wait, client: origin.client }
+    }
+
+    /// A cancel must not overtake the request that it is for, so that one is let in first.
+    fn cancel(&mut self, id: RecordId, pid: u32, now: Now) {
+        let target = self.shared.table.entries().find(|entry| {
+            entry.state() == State::Waiting
+                && entry.record.awaits() == Awaits::Server { pid: Some(pid) }
+        });
+        if let Some(target) = target.map(|entry| entry.id) {
+            self.carry_out(target, Verdict::Grant, now);
+            self.deferred.push_back((now.instant + HEAD_START, id));
+        } else {
+            self.carry_out(id, Verdict::Grant, now);
         }
     }
 
@@ -171,21 +232,23 @@ impl Granter {
             let Some((waiter, verdict)) = self.gate.advance(lane, holders, now.instant) else {
                 return true;
             };
-            self.carry_out(waiter, verdict, now);
+            if let Some(class) =
+                self.copies.class_of(waiter.item).filter(|_| verdict != Verdict::Shed)
+            {
+                self.report.class(class).sojourn.record(now.instant - waiter.since);
+            }
+            self.carry_out(waiter.item, verdict, now);
         }
         false
     }
 
-    fn carry_out(&mut self, waiter: Waiter<Copy>, verdict: Verdict, now: Now) {
-        let (Copy { id, packet, interface }, table) = (waiter.item, &self.shared.table);
-        self.parked_bytes -= packet.payload_len();
+    fn carry_out(&mut self, id: RecordId, verdict: Verdict, now: Now) {
+        let Some(Copy { packet, interface, .. }) = self.copies.take(id) else { return };
+        let table = &self.shared.table;
         let state = if verdict == Verdict::Shed { State::Shed } else { State::Granted };
         // Its connection may have ended, or a retransmission may have passed.
         if !table.find(id).is_some_and(|entry| entry.end_wait(state, now.stamp)) {
             return;
-        }
-        if verdict != Verdict::Shed {
-            self.report.sojourn.record(now.instant - waiter.since);
         }
         if let Verdict::Overflow(reason) = verdict {
             table.stats(0).failed_open(reason);
@@ -200,9 +263,9 @@ impl Granter {
     /// Lets every waiter in. With the heartbeat stale, no more arrive.
     fn step_aside(&mut self, now: Now) {
         while !self.receive(now) {}
-        let waiters: Vec<_> = self.gate.drain(now.instant).collect();
-        for waiter in waiters {
-            self.carry_out(waiter, Verdict::Overflow(FailOpen::StaleHeartbeat), now);
+        let waiters = self.gate.drain(now.instant).map(|waiter| waiter.item);
+        for id in Vec::from_iter(waiters.chain(self.deferred.drain(..).map(|(_, id)| id))) {
+            self.carry_out(id, Verdict::Overflow(FailOpen::StaleHeartbeat), now);
         }
     }
 }

@@ -1,16 +1,24 @@
 //! The daemon: three threads for each gate, and a main thread that talks to people.
 
+mod classes;
 pub mod control;
 mod gate;
 mod grant;
 mod http;
+mod parked;
 mod refuser;
+mod replicas;
 mod report;
 mod summary;
 mod sweep;
+mod tagger;
+mod throttle;
 mod watch;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,6 +28,7 @@ use crate::{
     config::Config,
     kernel::{
         privileges::{self, Urgency},
+        quota::Quotas,
         sched::Source,
     },
     snapshot::Snapshot,
@@ -52,6 +61,9 @@ pub fn run(config: &Config, sched_source: Option<Source>) -> Result<()> {
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let claims = config.gates.iter().map(gate::Claim::new).collect::<Result<Vec<_>>>()?;
         let control = control::Server::bind(&config.control_socket)?;
+        let quotas = Quotas::recover(&config.control_socket)?;
+        let limits =
+            Arc::new(Mutex::new(throttle::Limits { quotas, databases: Default::default() }));
         let metrics =
             tokio::net::TcpListener::bind(config.metrics_listen).await.with_context(|| {
                 format!(
@@ -61,7 +73,7 @@ pub fn run(config: &Config, sched_source: Option<Source>) -> Result<()> {
             })?;
         let running = claims
             .into_iter()
-            .map(|claim| Running::start(claim, sched_source))
+            .map(|claim| Running::start(claim, sched_source, limits.clone()))
             .collect::<Result<Vec<_>>>()?;
         privileges::run(Urgency::Fair);
 

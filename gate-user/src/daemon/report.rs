@@ -7,21 +7,25 @@ use std::{
 };
 
 use gate_common::{
+    origin::ClassId,
     slots::Lane,
     stats::{FailOpen, Histogram, Stats},
 };
 
-use super::gate::Shared;
+use super::{classes::Class, gate::Shared};
 use crate::{
     admission::{Gate, Harm},
-    snapshot::{Detail, Distribution, GateSnapshot, Hold},
+    snapshot::{ClassSnapshot, Depths, Detail, Distribution, GateSnapshot, Hold},
 };
 
 /// What only the grant thread knows.
 #[derive(Clone, Debug, Default)]
 pub struct Report {
     pub parked: [u64; Lane::COUNT],
-    pub sojourn: Distribution,
+    pub valve_depth: Depths,
+    pub elastic_share: f64,
+    /// By class id, as far as any has been used.
+    classes: Vec<ClassReport>,
     lapses: u64,
     limit: u32,
     overloaded: bool,
@@ -34,7 +38,18 @@ pub struct Report {
     stretch: f64,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ClassReport {
+    pub parked: u64,
+    pub sojourn: Distribution,
+}
+
 impl Report {
+    pub fn class(&mut self, id: ClassId) -> &mut ClassReport {
+        self.classes.resize(self.classes.len().max(id.index() + 1), ClassReport::default());
+        &mut self.classes[id.index()]
+    }
+
     pub fn update<T>(&mut self, gate: &Gate<T>, lapses: u64, now: Instant) {
         let load = gate.load();
         (self.cpus, self.cpu_usage, self.stretch) =
@@ -110,10 +125,28 @@ impl Shared {
         );
         let (requests, unreadable) =
             (table.sum(|stats| &stats.requests), table.sum(|stats| &stats.unreadable_requests));
+        let class = |class: Class| {
+            let index = class.id.index();
+            let ClassReport { parked, sojourn } =
+                report.classes.get(index).copied().unwrap_or_default();
+            let (offered, shed) =
+                (table.sum(|stats| &stats.offered[index]), self.shed[index].load(Relaxed));
+            let Class { priority, wait, elastic, .. } = class;
+            ClassSnapshot {
+                name: class.name.into(),
+                priority,
+                wait,
+                elastic,
+                offered,
+                shed,
+                parked,
+                sojourn,
+            }
+        };
 
         GateSnapshot {
-            name: self.config.name().into(),
-            port: self.config.port(),
+            name: self.config().name().into(),
+            port: self.config().port(),
             protocol: "postgres".into(),
             attached: detached.is_none(),
             summary: match detached {
@@ -128,8 +161,8 @@ impl Shared {
             overloaded: report.overloaded,
             parking_requests: report.parking_requests,
             breaker: report.breaker.map(|harm| harm.to_string()),
-            offered: table.sum(|stats| &stats.offered),
-            shed: self.shed.load(Relaxed),
+            offered: table.rows().flat_map(|stats| &stats.offered).map(|count| count.get()).sum(),
+            shed: self.shed.iter().map(|count| count.load(Relaxed)).sum(),
             shed_by_reset: self.resets.load(Relaxed),
             requests,
             unreadable_requests: unreadable,
@@ -149,11 +182,17 @@ impl Shared {
             cpu_usage: report.cpu_usage,
             stretch: report.stretch,
             sched_source: self.sched_source,
+            elastic_share: self
+                .classes
+                .iter()
+                .any(|class| class.elastic)
+                .then_some(report.elastic_share),
+            classes: self.classes.iter().map(class).collect(),
             detail: Detail {
                 breaker: report.breaker,
                 drop_count: report.drop_pace.0,
                 drop_interval: report.drop_pace.1,
-                sojourn: report.sojourn,
+                valve_depth: report.valve_depth,
                 hold,
                 sched_latency: total(|stats| &stats.sched_latency),
                 accept_sojourn: total(|stats| &stats.accept_sojourn),

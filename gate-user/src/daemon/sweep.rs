@@ -10,8 +10,9 @@ use gate_common::{
     word::Word,
 };
 
+use super::watch::Reading;
 use crate::{
-    admission::{Arrivals, Finished, Gate, Holder, Lapse, Load, Observation},
+    admission::{Arrivals, Finished, Gate, Holder, Lapse, Observation},
     kernel::{clock::Now, table::SharedTable, task},
 };
 
@@ -28,15 +29,22 @@ pub struct Sweeper {
     /// The kernel side's counters at the last observation.
     arrivals: [u64; 2],
     finished: [[u64; 3]; Lane::COUNT],
+    elastic_nanos: u64,
 }
 
 impl Sweeper {
     pub fn new(table: SharedTable) -> Self {
-        Self { table, lapses: 0, arrivals: [0; _], finished: [[0; _]; _] }
+        Self { table, lapses: 0, arrivals: [0; _], finished: [[0; _]; _], elastic_nanos: 0 }
     }
 
     pub fn lapses(&self) -> u64 {
         self.lapses
+    }
+
+    /// The CPU time of elastic requests since the last call.
+    pub fn elastic_cpu(&mut self) -> Duration {
+        let total = self.table.sum(|stats| &stats.finished[Lane::Elastic as usize].cpu_nanos);
+        Duration::from_nanos(total - std::mem::replace(&mut self.elastic_nanos, total))
     }
 
     pub fn missed<T>(&self, entry: &Entry, gate: &mut Gate<T>, now: Now) {
@@ -70,7 +78,7 @@ impl Sweeper {
     }
 
     /// Sweeps, and gathers what has happened since the last call.
-    pub fn observe<T>(&mut self, gate: &mut Gate<T>, load: Load, now: Now) -> Observation {
+    pub fn observe<T>(&mut self, gate: &mut Gate<T>, reading: &Reading, now: Now) -> Observation {
         // Counted first, because those that the sweep lapses did use their slots during this tick.
         let holders = Lane::ALL.map(|lane| self.table.slots(lane).count().holders);
         let lapsed_newcomers = self.count_lapsed_newcomers(gate, now);
@@ -81,8 +89,9 @@ impl Sweeper {
             total - std::mem::replace(last, total)
         };
         let [offered, established] = &mut self.arrivals;
+        let all_offered = self.table.rows().flat_map(|stats| &stats.offered).map(Word::get).sum();
         let arrivals = Arrivals {
-            offered: grown(offered, &|s| &s.offered),
+            offered: all_offered - std::mem::replace(offered, all_offered),
             established: grown(established, &|s| &s.established),
         };
         let finished = std::array::from_fn(|lane| {
@@ -94,7 +103,8 @@ impl Sweeper {
             }
         });
         Observation {
-            load,
+            load: reading.load,
+            elastic_share: reading.elastic_share,
             arrivals,
             finished,
             holders,

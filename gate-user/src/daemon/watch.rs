@@ -1,16 +1,19 @@
-//! The thread that watches the database: its load each tick, and where it is each second.
+//! The thread that watches the host: the database's load each tick, and where it is each second.
 //!
 //! A restart under systemd makes a new cgroup, and silently detaches the programs from the old one.
 
 use std::{
+    collections::HashSet,
+    os::fd::AsFd,
     sync::{Arc, mpsc::SyncSender},
-    thread,
+    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use tracing::{info, warn};
 
-use super::gate::Shared;
+use super::{gate::Shared, tagger::Tagger, throttle::Throttle};
 use crate::{
     admission::{Load, TICK},
     kernel::{
@@ -24,13 +27,23 @@ use crate::{
 
 const TICKS_PER_LOOK: u32 = 10;
 
+/// What the grant thread is told each tick.
+pub struct Reading {
+    pub load: Load,
+    pub elastic_share: f64,
+}
+
 pub struct Watcher {
     shared: Arc<Shared>,
     hooks: Hooks,
     mounts: Mounts,
-    loads: SyncSender<Load>,
+    tagger: Tagger,
+    throttle: Throttle,
+    readings: SyncSender<Reading>,
     attachment: Option<Attachment>,
     cpus: f64,
+    /// Troubles that have been logged, each of which would otherwise be logged again and again.
+    logged: HashSet<String>,
 }
 
 struct Attachment {
@@ -40,22 +53,36 @@ struct Attachment {
 }
 
 impl Watcher {
-    pub fn attach(
+    pub fn new(
         shared: Arc<Shared>,
         hooks: Hooks,
         mounts: Mounts,
-        server: Server,
-        loads: SyncSender<Load>,
-    ) -> Result<Self> {
-        let mut watcher = Self { shared, hooks, mounts, loads, attachment: None, cpus: 1.0 };
-        watcher.move_to(server)?;
-        Ok(watcher)
+        tagger: Tagger,
+        throttle: Throttle,
+        readings: SyncSender<Reading>,
+    ) -> Self {
+        Self {
+            shared,
+            hooks,
+            mounts,
+            tagger,
+            throttle,
+            readings,
+            attachment: None,
+            cpus: 1.0,
+            logged: HashSet::new(),
+        }
+    }
+
+    pub fn attach(&mut self, server: Server) -> Result<()> {
+        self.tagger.configure(&self.shared.classes, &self.shared.table, &mut self.hooks)?;
+        self.move_to(server)
     }
 
     pub fn run(mut self) {
         privileges::run(Urgency::Fair);
         for tick in (0..TICKS_PER_LOOK).cycle().skip(1) {
-            thread::sleep(TICK);
+            self.tag_until(Instant::now() + TICK);
             if self.shared.is_stopping() {
                 return;
             }
@@ -64,23 +91,55 @@ impl Watcher {
                 .as_mut()
                 .map_or(Load::idle(self.cpus), |at| at.meter.read(self.cpus));
             // A grant thread that has not taken the last one is better off without a backlog.
-            let _ = self.loads.try_send(load);
+            let _ = self.readings.try_send(Reading { load, elastic_share: self.throttle.share() });
             self.shared.ring();
+            let throttled = self.throttle.tick(&self.shared.classes, &load);
+            self.log_once(throttled);
             if tick == 0 {
-                self.hooks.flush_log();
-                let trouble = self.follow().err().map(|error| format!("{error:#}"));
-                let before =
-                    std::mem::replace(&mut *self.shared.detached.lock().unwrap(), trouble.clone());
-                if let Some(trouble) = trouble.filter(|trouble| Some(trouble) != before.as_ref()) {
-                    warn!(gate = self.shared.config.name(), "detached: {trouble}");
-                }
+                self.look();
             }
+        }
+    }
+
+    fn tag_until(&mut self, deadline: Instant) {
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            if ppoll(
+                &mut [PollFd::new(self.tagger.as_fd(), PollFlags::POLLIN)],
+                Some(left.into()),
+                None,
+            ) == Ok(1)
+            {
+                self.tag();
+            }
+        }
+    }
+
+    fn tag(&mut self) {
+        let tagged = self.tagger.follow(&self.shared.classes, &mut self.hooks);
+        self.log_once(tagged);
+    }
+
+    fn look(&mut self) {
+        self.hooks.flush_log();
+        self.tag();
+        let trouble = self.follow().err().map(|error| format!("{error:#}"));
+        let before = std::mem::replace(&mut *self.shared.detached.lock().unwrap(), trouble.clone());
+        if let Some(trouble) = trouble.filter(|trouble| Some(trouble) != before.as_ref()) {
+            warn!(gate = self.shared.config().name(), "detached: {trouble}");
+        }
+    }
+
+    fn log_once(&mut self, result: Result<()>) {
+        if let Err(error) = result
+            && self.logged.insert(format!("{error:#}"))
+        {
+            warn!(gate = self.shared.config().name(), "{error:#}");
         }
     }
 
     /// While nothing listens the links are kept, for a server that comes back to its cgroup.
     fn follow(&mut self) -> Result<()> {
-        let port = self.shared.config.port();
+        let port = self.shared.config().port();
         let listeners = discover::listeners(port)?;
         ensure!(!listeners.is_empty(), "nothing listens on port {port}");
         match &self.attachment {
@@ -94,12 +153,13 @@ impl Watcher {
 
     fn move_to(&mut self, server: Server) -> Result<()> {
         self.cpus = server.cpus(&self.mounts)?;
+        self.throttle.protect(server.pid);
         // A socket must never meet two sets of hooks.
         self.attachment = None;
         let links = self.hooks.attach(&server)?;
         let links = [links, self.probe_tls(&server)];
         self.shared.table.answered();
-        let (config, cgroup) = (&self.shared.config, server.task_cgroup.clone());
+        let (config, cgroup) = (self.shared.config(), server.task_cgroup.clone());
         info!(gate = config.name(), port = config.port(), pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
         let meter = Meter::new(self.shared.sched_source, cgroup, self.shared.table.clone());
         self.attachment = Some(Attachment { server, meter, _links: links });
@@ -116,7 +176,7 @@ impl Watcher {
         let trouble = probe.as_ref().err().map(|error| format!("{error:#}"));
         if let Some(trouble) = &trouble {
             info!(
-                gate = self.shared.config.name(),
+                gate = self.shared.config().name(),
                 "requests under TLS will not be parked: {trouble}"
             );
         }

@@ -10,6 +10,8 @@ use std::{
 use anyhow::{Context, Result};
 use procfs::process::{MountInfo, Process};
 
+use super::quota::Knob;
+
 /// Where the cgroup trees are mounted. On a hybrid host the cpu controller is still in version 1.
 #[derive(Clone, Debug)]
 pub struct Mounts {
@@ -50,22 +52,33 @@ impl Mounts {
         Cgroup::at(within(&self.v2, &own.context("the process is in no v2 cgroup")?.pathname))
     }
 
+    /// Where a cgroup's CPU quota is set. On a hybrid host that is its twin in the version 1 tree.
+    pub fn knob(&self, relative: &Path) -> Knob {
+        match &self.cpu_v1 {
+            Some(v1) => Knob::V1(v1.mount_point.join(relative)),
+            None => Knob::V2(self.root().join(relative)),
+        }
+    }
+
+    /// Every knob that limits a process, its own cgroup's first.
+    pub fn knobs_over(&self, process: &Process) -> Vec<Knob> {
+        let mount = self.cpu_v1.as_ref().unwrap_or(&self.v2);
+        let has_cpu = |cgroup: &procfs::ProcessCGroup| match self.cpu_v1 {
+            Some(_) => cgroup.controllers.iter().any(|name| name == "cpu"),
+            None => cgroup.hierarchy == 0,
+        };
+        let Some(own) = process.cgroups().ok().and_then(|all| all.into_iter().find(has_cpu)) else {
+            return Vec::new();
+        };
+        let dir = within(mount, &own.pathname);
+        dir.ancestors()
+            .filter_map(|dir| Some(self.knob(dir.strip_prefix(&mount.mount_point).ok()?)))
+            .collect()
+    }
+
     /// The tightest CPU quota on a process's cgroups, in CPUs.
     pub fn quota(&self, process: &Process) -> Option<f64> {
-        let tightest = |mount: &MountInfo, path: &str, read: fn(&Path) -> Option<f64>| {
-            within(mount, path)
-                .ancestors()
-                .take_while(|dir| dir.starts_with(&mount.mount_point))
-                .filter_map(read)
-                .reduce(f64::min)
-        };
-        process.cgroups().ok()?.into_iter().find_map(|cgroup| match &self.cpu_v1 {
-            Some(v1) if cgroup.controllers.iter().any(|name| name == "cpu") => {
-                tightest(v1, &cgroup.pathname, quota_v1)
-            }
-            None if cgroup.hierarchy == 0 => tightest(&self.v2, &cgroup.pathname, quota_v2),
-            _ => None,
-        })
+        self.knobs_over(process).iter().filter_map(Knob::cpus).reduce(f64::min)
     }
 }
 
@@ -80,17 +93,6 @@ fn subtree(root: &Path) -> impl Iterator<Item = PathBuf> {
     let directories =
         walkdir::WalkDir::new(root).into_iter().filter_entry(|entry| entry.file_type().is_dir());
     directories.flatten().map(walkdir::DirEntry::into_path)
-}
-
-fn quota_v2(dir: &Path) -> Option<f64> {
-    let text = fs::read_to_string(dir.join("cpu.max")).ok()?;
-    let (quota, period) = text.trim().split_once(' ')?;
-    Some(quota.parse::<f64>().ok()? / period.parse::<f64>().ok()?)
-}
-
-fn quota_v1(dir: &Path) -> Option<f64> {
-    let number = |name| fs::read_to_string(dir.join(name)).ok()?.trim().parse::<f64>().ok();
-    Some(number("cpu.cfs_quota_us")? / number("cpu.cfs_period_us")?).filter(|cpus| *cpus > 0.0)
 }
 
 impl Cgroup {
@@ -123,23 +125,5 @@ impl Cgroup {
         lists
             .flat_map(|list| list.lines().filter_map(|line| line.parse().ok()).collect::<Vec<_>>())
             .collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn reads_quotas_of_both_versions() {
-        let dir = tempfile::tempdir().unwrap();
-        let write = |name, text| fs::write(dir.path().join(name), text).unwrap();
-        write("cpu.max", "max 100000\n");
-        write("cpu.cfs_period_us", "100000\n");
-        write("cpu.cfs_quota_us", "-1\n");
-        assert_eq!((quota_v1(dir.path()), quota_v2(dir.path())), (None, None));
-        write("cpu.max", "150000 100000\n");
-        write("cpu.cfs_quota_us", "50000\n");
-        assert_eq!((quota_v1(dir.path()), quota_v2(dir.path())), (Some(0.5), Some(1.5)));
     }
 }

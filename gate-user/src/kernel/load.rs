@@ -28,6 +28,7 @@ use nix::libc;
 use super::{
     btf,
     cgroup::Cgroup,
+    classes::ClassMaps,
     discover::Server,
     table::{Events, Handshakes, SharedTable},
 };
@@ -67,6 +68,7 @@ pub struct Maps {
     pub table: SharedTable,
     pub events: Events,
     pub handshakes: Handshakes,
+    pub classes: ClassMaps,
 }
 
 /// Attaches a program of the given type, and keeps its link.
@@ -110,6 +112,10 @@ impl Hooks {
         let maps = Maps {
             table: SharedTable::map(table)?,
             events: Events(hooks.take_map("EVENTS")?.try_into()?),
+            classes: ClassMaps::new(
+                hooks.take_map("CLASS_NETWORKS")?,
+                hooks.take_map("CLASS_CGROUPS")?,
+            )?,
             handshakes: Handshakes::new(hooks.take_map("HANDSHAKES")?)?,
         };
         Ok((hooks, maps))
@@ -183,6 +189,14 @@ impl Hooks {
         Ok(links)
     }
 
+    /// Starts tagging the connections that leave a class's cgroup.
+    pub fn tag(&mut self, cgroup: &Cgroup) -> Result<Links> {
+        let mut links = Links::default();
+        ensure_nothing_is_overridden(cgroup, sys::BPF_CGROUP_INET_EGRESS)?;
+        self.attach_to(cgroup, "tag", &mut links)?;
+        Ok(links)
+    }
+
     fn attach_to(&mut self, cgroup: &Cgroup, name: &str, links: &mut Links) -> Result<()> {
         // A link shares its hook with other programs by nature, and takes no flags.
         let (cgroup, mode) = (cgroup.open()?, CgroupAttachMode::Single);
@@ -191,7 +205,7 @@ impl Hooks {
             "ingress" => {
                 attach!(links, program, CgroupSkb, cgroup, CgroupSkbAttachType::Ingress, mode)
             }
-            "egress" => {
+            "egress" | "tag" => {
                 attach!(links, program, CgroupSkb, cgroup, CgroupSkbAttachType::Egress, mode)
             }
             "established" => attach!(links, program, SockOps, cgroup, mode),

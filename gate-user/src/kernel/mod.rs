@@ -2,12 +2,14 @@
 
 mod btf;
 pub mod cgroup;
+pub mod classes;
 pub mod clock;
 mod conntrack;
 pub mod discover;
 pub mod load;
 mod packet;
 pub mod privileges;
+pub mod quota;
 pub mod replay;
 pub mod sched;
 pub mod table;

@@ -62,8 +62,8 @@ impl Packet {
         SocketAddr::new(self.addresses().1, self.tcp.destination_port)
     }
 
-    pub fn payload_len(&self) -> usize {
-        self.payload.len()
+    pub fn payload(&self) -> &[u8] {
+        &self.payload
     }
 
     /// Undoes address translation.

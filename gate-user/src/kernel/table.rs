@@ -12,7 +12,8 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use gate_common::{
-    abi::Parked,
+    abi::{Handshake, Parked},
+    origin::Origin,
     record::RecordId,
     segment::{Tuple, mapped},
     stats::Stats,
@@ -76,15 +77,23 @@ impl SharedTable {
 /// The ring of parked packets and wake-ups.
 pub struct Events(pub(super) RingBuf<MapData>);
 
+pub enum Event<'e> {
+    Parked(Parked, &'e [u8]),
+    Replica(Origin),
+}
+
 impl Events {
-    /// Reads up to `most` events, and hands over the parked packets. False if there are more.
-    pub fn drain(&mut self, most: usize, mut parked: impl FnMut(Parked, &[u8])) -> bool {
+    /// Reads up to `most` events. False if there are more.
+    pub fn drain(&mut self, most: usize, mut handle: impl FnMut(Event)) -> bool {
         for _ in 0..most {
             let Some(event) = self.0.next() else { return true };
             if let Some((head, packet)) = event.split_at_checked(size_of::<Parked>()) {
                 // SAFETY: `head` is as long as a `Parked`, which is made of integers only.
                 let head = unsafe { head.as_ptr().cast::<Parked>().read_unaligned() };
-                parked(head, &packet[..head.size as usize]);
+                handle(Event::Parked(head, &packet[..head.size as usize]));
+            } else if event.len() == size_of::<Origin>() {
+                // SAFETY: likewise.
+                handle(Event::Replica(unsafe { event.as_ptr().cast::<Origin>().read_unaligned() }));
             }
         }
         false
@@ -105,6 +114,13 @@ struct Key(Tuple);
 // SAFETY: a tuple is made of integers only, with no padding.
 unsafe impl aya::Pod for Key {}
 
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Value(Handshake);
+
+// SAFETY: a handshake is made of integers only, and its padding is a field.
+unsafe impl aya::Pod for Value {}
+
 impl Key {
     fn new(client: SocketAddr, server: SocketAddr) -> Self {
         let octets = |address: SocketAddr| match address.ip() {
@@ -120,19 +136,23 @@ impl Key {
 }
 
 /// The records of connections that have no socket yet, by tuple.
-pub struct Handshakes(HashMap<MapData, Key, u64>);
+pub struct Handshakes(HashMap<MapData, Key, Value>);
 
 impl Handshakes {
     pub(super) fn new(map: Map) -> Result<Self> {
         Ok(Self(map.try_into()?))
     }
 
-    pub fn get(&self, client: SocketAddr, server: SocketAddr) -> Option<RecordId> {
-        self.0.get(&Key::new(client, server), 0).ok().map(RecordId)
+    pub fn get(&self, client: SocketAddr, server: SocketAddr) -> Option<Handshake> {
+        self.0.get(&Key::new(client, server), 0).ok().map(|value| value.0)
     }
 
     /// Lets one connection of the daemon's own through the gate.
     pub fn bypass(&mut self, client: SocketAddr, server: SocketAddr) -> Result<()> {
-        Ok(self.0.insert(Key::new(client, server), RecordId::BYPASS.0, 0)?)
+        Ok(self.0.insert(
+            Key::new(client, server),
+            Value(Handshake { id: RecordId::BYPASS, origin: Origin::default() }),
+            0,
+        )?)
     }
 }

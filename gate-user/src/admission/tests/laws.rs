@@ -8,21 +8,20 @@ use proptest::prelude::*;
 
 use super::{cases, millis, sim::*};
 use crate::admission::{
-    Limit, Load, TICK,
+    Load, Policy, TICK, Wait,
     codel::{Backlog, Codel, RESERVE},
     limit::{Controller, Demand},
 };
 
 fn job() -> impl Strategy<Value = Job> {
-    (0..4u64, 0..30u64, 2..60u64).prop_map(|(lane, sleep, cpu)| Job {
-        lane: Lane::from_bits(lane),
-        sleep: millis(sleep),
-        cpu: millis(cpu),
-        repeats: false,
+    let wait = prop::sample::select(&[Wait::Bounded, Wait::Patient, Wait::Nowait]);
+    (0..5u64, 0..30u64, 2..60u64, 0..3i64, wait).prop_map(|(lane, sleep, cpu, priority, wait)| {
+        let job = Job::connection(millis(cpu)).from(cpu % 2, priority, wait);
+        Job { lane: Lane::from_bits(lane), sleep: millis(sleep), ..job }
     })
 }
 
-fn load(cpus: f64, usage: f64, stretch: f64) -> Load {
+pub fn load(cpus: f64, usage: f64, stretch: f64) -> Load {
     let ran = TICK.mul_f64(cpus * usage);
     Load { elapsed: TICK, cpus, waited: ran.mul_f64(stretch - 1.0), ran }
 }
@@ -37,7 +36,7 @@ proptest! {
         phases in prop::collection::vec((job(), 0.0..5.0, 0.1..1.0), 1..4),
         seed: u64,
     ) {
-        let mut sim = Sim::with(limit.map_or(Limit::Auto, |limit| Limit::Fixed(limit.try_into().unwrap())), cpus, seed);
+        let mut sim = Sim::with(limit.map_or(Policy::default(), fixed), cpus, seed);
         for (job, times, seconds) in phases {
             sim.offer(job, times, seconds);
         }
@@ -57,7 +56,7 @@ proptest! {
     #[test]
     fn codel_never_spins(excess in 0.0..1e5, steps in prop::collection::vec((0..2_000_000u64, 0..50usize), 1..30)) {
         let start = Instant::now();
-        let (mut codel, mut now) = (Codel::new(millis(20), start), start);
+        let (mut codel, mut now) = (Codel::new(&Policy::default(), start), start);
         codel.jump(excess, 0, now);
         for (micros, mut len) in steps {
             now += Duration::from_micros(micros);

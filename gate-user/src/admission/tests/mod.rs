@@ -1,5 +1,7 @@
 //! The gate in simulated time.
 
+mod classes;
+mod elastic;
 mod laws;
 mod plots;
 mod pools;

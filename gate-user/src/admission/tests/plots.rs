@@ -14,12 +14,13 @@ fn plot(ticks: &[Tick]) -> String {
         ("stretch", |tick| tick.stretch),
         ("limit", |tick| tick.limit.into()),
     ];
-    let draw = |(name, value): Series| {
-        let config = rasciigraph::Config::default().with_height(5).with_offset(10);
-        let chart = rasciigraph::plot(ticks.iter().map(value).collect(), config);
-        format!("{name}\n{}\n", chart.lines().map(str::trim_end).collect::<Vec<_>>().join("\n"))
-    };
-    series.map(draw).join("\n")
+    series.map(|(name, value)| chart(name, ticks.iter().map(value).collect())).join("\n")
+}
+
+pub fn chart(name: &str, values: Vec<f64>) -> String {
+    let chart =
+        rasciigraph::plot(values, rasciigraph::Config::default().with_height(5).with_offset(10));
+    format!("{name}\n{}\n", chart.lines().map(str::trim_end).collect::<Vec<_>>().join("\n"))
 }
 
 fn storm(cpus: f64) -> String {

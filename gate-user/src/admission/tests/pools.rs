@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{millis, sim::*};
-use crate::admission::Harm;
+use crate::admission::{Harm, Policy};
 
 #[test]
 fn a_busy_pool_waits_in_the_gate_and_keeps_the_cpus_full() {
@@ -52,12 +52,22 @@ fn rivals_do_not_starve_a_pool() {
 
 #[test]
 fn the_breaker_opens_when_holders_sleep_and_tries_again_later() {
-    let mut sim = Sim::new(1.0);
+    let mut sim = Sim::with(Policy { has_priorities: true, ..Policy::default() }, 1.0, 1);
     sim.rivals = 3;
     sim.burst(Job { sleep: millis(40), ..Job::pooled(Duration::from_micros(500)) }, 64);
     let ticks = sim.run(20.0);
-    assert_eq!(ticks[12].breaker, Some(Harm::HoldersIdle));
+    assert_eq!(ticks[..20].iter().find_map(|tick| tick.breaker), Some(Harm::HoldersIdle));
     let retries = ticks.windows(2).filter(|pair| !pair[0].parking && pair[1].parking).count();
     assert_eq!(retries, 3);
     assert!(ticks.iter().filter(|tick| tick.parking).count() < 25);
+}
+
+#[test]
+fn very_short_requests_are_paced_only_for_the_sake_of_priorities() {
+    for has_priorities in [false, true] {
+        let mut sim = Sim::with(Policy { has_priorities, ..Policy::default() }, 1.0, 1);
+        sim.burst(Job::pooled(Duration::from_micros(500)), 64);
+        sim.run(2.0);
+        assert_eq!(sim.waiters > 0, has_priorities);
+    }
 }

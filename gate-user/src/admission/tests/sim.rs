@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gate_common::slots::Lane;
+use gate_common::{origin::ClientId, slots::Lane};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use super::millis;
@@ -13,6 +13,7 @@ const STEP: Duration = Duration::from_micros(500);
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
     pub lane: Lane,
+    pub valve: Valve,
     /// It sleeps first, and then works.
     pub sleep: Duration,
     pub cpu: Duration,
@@ -22,15 +23,23 @@ pub struct Job {
 
 impl Job {
     pub fn connection(cpu: Duration) -> Self {
-        Self { lane: Lane::Newcomers, sleep: Duration::ZERO, cpu, repeats: false }
+        Self {
+            lane: Lane::Newcomers,
+            valve: Valve::default(),
+            sleep: Duration::ZERO,
+            cpu,
+            repeats: false,
+        }
     }
 
     pub fn pooled(cpu: Duration) -> Self {
+        Self { lane: Lane::for_cost(cpu.into()).unwrap(), repeats: true, ..Self::connection(cpu) }
+    }
+
+    pub fn from(self, client: u64, priority: i64, wait: Wait) -> Self {
         Self {
-            lane: Lane::for_cost(cpu.into()).unwrap(),
-            sleep: Duration::ZERO,
-            cpu,
-            repeats: true,
+            valve: Valve { client: ClientId(client), priority: priority.try_into().unwrap(), wait },
+            ..self
         }
     }
 }
@@ -57,6 +66,9 @@ pub struct Tick {
     pub offered: u64,
     pub latencies: Vec<Duration>,
     pub refusals: Vec<Duration>,
+    /// The client of each of the latencies, and of each of the refusals.
+    pub answered: Vec<u64>,
+    pub refused: Vec<u64>,
     pub limit: u32,
     pub waiters: usize,
     pub stretch: f64,
@@ -86,6 +98,7 @@ pub struct Sim {
 fn nothing_seen(cpus: f64) -> Observation {
     Observation {
         load: Load { elapsed: Duration::ZERO, ..Load::idle(cpus) },
+        elastic_share: 0.1,
         arrivals: Arrivals::default(),
         finished: Default::default(),
         holders: Default::default(),
@@ -96,13 +109,13 @@ fn nothing_seen(cpus: f64) -> Observation {
 
 impl Sim {
     pub fn new(cpus: f64) -> Self {
-        Self::with(Limit::Auto, cpus, 1)
+        Self::with(Policy::default(), cpus, 1)
     }
 
-    pub fn with(limit: Limit, cpus: f64, seed: u64) -> Self {
+    pub fn with(policy: Policy, cpus: f64, seed: u64) -> Self {
         let now = Instant::now();
         Self {
-            gate: Gate::new(limit, cpus, now),
+            gate: Gate::new(policy, cpus, now),
             now,
             rivals: 0,
             neighbours: 0,
@@ -128,20 +141,30 @@ impl Sim {
             self.tick.offered += 1;
             self.seen.arrivals.offered += u64::from(job.lane == Lane::Newcomers);
             self.waiters += 1;
-            self.gate.arrive(job.lane, Waiter { since: self.now, item: job }, self.now);
+            self.gate.arrive(
+                job.lane,
+                Waiter { since: self.now, valve: job.valve, item: job },
+                self.now,
+            );
             self.advance();
         }
     }
 
     /// Poisson arrivals at a multiple of what the CPUs can finish. Gives the ticks that it lasted.
     pub fn offer(&mut self, job: Job, times_capacity: f64, seconds: f64) -> &[Tick] {
-        let per_step = times_capacity * self.cpus * STEP.div_duration_f64(job.cpu);
-        let (first, mut next) = (self.ticks.len(), 0.5);
+        self.mix(&[(job, times_capacity)], seconds)
+    }
+
+    /// Several such streams at once.
+    pub fn mix(&mut self, streams: &[(Job, f64)], seconds: f64) -> &[Tick] {
+        let (first, mut next) = (self.ticks.len(), vec![0.5; streams.len()]);
         for _ in 0..(seconds / STEP.as_secs_f64()).round() as u32 {
-            next -= per_step;
-            while next < 0.0 {
-                self.burst(job, 1);
-                next -= (1.0 - self.rng.random::<f64>()).ln();
+            for (&(job, times_capacity), next) in streams.iter().zip(&mut next) {
+                *next -= times_capacity * self.cpus * STEP.div_duration_f64(job.cpu);
+                while *next < 0.0 {
+                    self.burst(job, 1);
+                    *next -= (1.0 - self.rng.random::<f64>()).ln();
+                }
             }
             self.step();
         }
@@ -162,6 +185,7 @@ impl Sim {
                 if verdict == Verdict::Shed {
                     assert_eq!(lane, Lane::Newcomers, "only new connections are ever refused");
                     self.tick.refusals.push(sojourn);
+                    self.tick.refused.push(job.valve.client.0);
                 } else if sojourn < self.patience {
                     let within_limit =
                         self.holders[lane as usize] < self.gate.width(lane, self.now);
@@ -190,6 +214,7 @@ impl Sim {
 
     fn step(&mut self) {
         self.now += STEP;
+        self.gate.charge_elastic(Duration::ZERO, self.now);
         self.work();
         for task in std::mem::take(&mut self.tasks) {
             if task.left.is_zero() { self.finish(task) } else { self.keep(task) }
@@ -233,6 +258,10 @@ impl Sim {
             finished.cpu += task.job.cpu;
         }
         self.tick.latencies.push(self.now - task.arrived);
+        self.tick.answered.push(task.job.valve.client.0);
+        if task.job.lane == Lane::Elastic {
+            self.gate.charge_elastic(task.job.cpu, self.now);
+        }
         if task.job.repeats {
             self.burst(task.job, 1);
         }
@@ -274,4 +303,8 @@ pub fn goodput(ticks: &[Tick], job: Job, cpus: f64, deadline: Duration) -> f64 {
         .filter(|&&latency| latency <= deadline)
         .count();
     good as f64 * job.cpu.div_duration_f64(TICK) / (ticks.len() as f64 * cpus)
+}
+
+pub fn fixed(limit: u32) -> Policy {
+    Policy { limit: Limit::Fixed(limit.try_into().unwrap()), ..Policy::default() }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use gate_common::slots::{Lane, Slots};
 
 use super::{millis, sim::*};
-use crate::admission::Limit;
+use crate::admission::{DropMode, Policy};
 
 #[test]
 fn storms_keep_their_goodput_and_end_cleanly() {
@@ -103,7 +103,7 @@ fn a_silent_database_is_not_spoken_for() {
 
 #[test]
 fn a_fixed_limit_is_exact_and_sheds_at_the_longest_wait() {
-    let mut sim = Sim::with(Limit::Fixed(3.try_into().unwrap()), 64.0, 1);
+    let mut sim = Sim::with(fixed(3), 64.0, 1);
     sim.burst(Job::connection(millis(30)), 1000);
     assert_eq!(sim.waiters, 997);
     assert_eq!(shed(sim.run(4.9)), 0);
@@ -124,4 +124,50 @@ fn missed_replays_stop_parking_for_a_while() {
             (None, 16)
         );
     }
+}
+
+/// The seconds from the onset of a storm to the first tick after which every answer is in time.
+fn time_to_steady(policy: Policy) -> f64 {
+    let mut sim = Sim::with(policy, 1.0, 1);
+    let ticks = sim.offer(Job::connection(millis(20)), 10.0, 8.0);
+    ticks
+        .iter()
+        .rposition(|tick| {
+            tick.waiters > 50 || tick.latencies.iter().any(|&latency| latency > millis(500))
+        })
+        .unwrap() as f64
+        / 10.0
+}
+
+#[test]
+fn jump_is_the_default_because_it_is_as_quick_as_any_and_spares_bursts() {
+    let modes = [DropMode::Slow, DropMode::Jump, DropMode::Both]
+        .map(|drop_mode| Policy { drop_mode, ..Policy::default() });
+    let [slow, jump, both] = modes.map(time_to_steady);
+    assert!(jump <= 1.0 && both <= 1.0 && slow >= 2.0, "{slow} {jump} {both}");
+
+    let shed_of_burst = |policy| {
+        let mut sim = Sim::with(policy, 1.0, 1);
+        sim.burst(Job::connection(millis(10)), 200);
+        shed(sim.run(3.0))
+    };
+    let [slow, jump, both] = modes.map(shed_of_burst);
+    assert!(jump == 0 && slow > 0 && both > 0, "{slow} {jump} {both}");
+    assert_eq!(shed_of_burst(Policy { grace_count: 100.try_into().unwrap(), ..modes[0] }), 0);
+}
+
+#[test]
+fn newest_first_is_the_default_because_answers_come_sooner() {
+    let median = |newest_first| {
+        let (mut sim, job) = (
+            Sim::with(Policy { newest_first, ..Policy::default() }, 1.0, 1),
+            Job::connection(millis(8)),
+        );
+        sim.offer(job, 10.0, 2.0);
+        let mut latencies: Vec<_> =
+            sim.offer(job, 10.0, 3.0).iter().flat_map(|tick| tick.latencies.clone()).collect();
+        latencies.sort();
+        latencies[latencies.len() / 2]
+    };
+    assert!(median(true) < median(false).mul_f64(0.6), "{:?} {:?}", median(true), median(false));
 }

@@ -124,12 +124,12 @@ impl Desk {
 
     async fn refuse(self: Rc<Self>, mut stream: TcpStream, client: SocketAddr) -> io::Result<()> {
         let server = stream.local_addr()?;
-        if server.port() != self.shared.config.port() {
+        if server.port() != self.shared.config().port() {
             return Ok(());
         }
+        let handshake = self.handshakes.borrow().get(client, server);
         // Or the next connection from the client's port would be steered here too.
-        if let Some(entry) =
-            self.handshakes.borrow().get(client, server).and_then(|id| self.shared.table.find(id))
+        if let Some(entry) = handshake.and_then(|handshake| self.shared.table.find(handshake.id))
             && entry.state() == State::Steered
         {
             entry.shift(State::Free);
@@ -143,7 +143,8 @@ impl Desk {
         if let Outcome::Forward(cancel) = outcome {
             return timeout(TO_SPEAK, self.forward(&cancel, server)).await?;
         }
-        self.shared.shed.fetch_add(1, Relaxed);
+        self.shared.shed[handshake.map_or(0, |handshake| handshake.origin.class.index())]
+            .fetch_add(1, Relaxed);
         if let Outcome::Told = outcome {
             return close(stream).await;
         }

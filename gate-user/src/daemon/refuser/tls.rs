@@ -117,7 +117,7 @@ impl Tls {
         budget.received(client, reception, now);
         if budget.shuns(client, now) && !self.has_warned.replace(true) {
             tracing::warn!(
-                gate = shared.config.name(),
+                gate = shared.config().name(),
                 "{client} rejected the throw-away certificate, so its refusals are now resets; \
                  set tls_cert and tls_key to the database's own to let it see the overload message"
             );

@@ -1,0 +1,351 @@
+//! One gate: its lanes' queues, and the widths of those lanes.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use gate_common::{
+    slots::{Lane, Slots},
+    stats::FailOpen,
+};
+
+use super::{
+    breaker::{Breaker, Harm},
+    elastic::Bucket,
+    lease::{Finished, Holder, Lapse, Leases},
+    limit::{Controller, Demand},
+    load::{Load, Pressure},
+    overload::Arrivals,
+    pacer::{Pacer, Requests},
+    policy::{Limit, Policy, Wait},
+    queue::{Queue, Waiter},
+    shedder::Shedder,
+};
+
+/// Until there is an overload, making newcomers wait gains nothing: the same work is done either
+/// way, and nobody knows which of them are short. So their lane is this wide per CPU.
+const UNHURRIED_NEWCOMERS_PER_CPU: f64 = 16.0;
+/// A database that leaves new connections unanswered for this long is not spoken for.
+const LONGEST_SILENCE: Duration = Duration::from_secs(1);
+const WORTH_A_GRANT: Duration = Duration::from_millis(1);
+const OVERDUE: Verdict = Verdict::Overflow(FailOpen::LongestWait);
+const MISSES_TO_TRIP: f64 = 3.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Grant,
+    /// Let it in, although no slot is free.
+    Overflow(FailOpen),
+    Shed,
+}
+
+/// What happened during one tick.
+#[derive(Clone, Copy, Debug)]
+pub struct Observation {
+    pub load: Load,
+    /// The share of the CPUs that elastic work may have.
+    pub elastic_share: f64,
+    pub arrivals: Arrivals,
+    pub finished: [Finished; Lane::COUNT],
+    pub holders: [u32; Lane::COUNT],
+    /// Newcomers that work on past their lease.
+    pub lapsed_newcomers: u32,
+    /// How long the database has left every new connection unanswered.
+    pub silence: Duration,
+}
+
+impl Observation {
+    /// The newcomers that the database works for.
+    fn newcomers(&self) -> u32 {
+        self.holders[Lane::Newcomers as usize] + self.lapsed_newcomers
+    }
+}
+
+/// One gate's waiters, each carrying a `T`, and everything that decides their fate.
+#[derive(Debug)]
+pub struct Gate<T> {
+    policy: Policy,
+    queues: [Queue<T>; Lane::COUNT],
+    /// New connections that will not wait, until the next call of `advance`.
+    impatient: VecDeque<Waiter<T>>,
+    load: Load,
+    controller: Controller,
+    /// Runnable tasks that newcomers, and that requests, must share the CPUs with, and that hold
+    /// no slot. A lane is widened by as many, or they would starve it.
+    rivals_of_newcomers: f64,
+    rivals_of_requests: f64,
+    leases: Leases,
+    shedder: Shedder,
+    bucket: Bucket,
+    pacer: Pacer,
+    database_silent: bool,
+    /// Missed replays, of which older ones fade.
+    misses: f64,
+    replays: Breaker,
+}
+
+impl<T> Gate<T> {
+    pub fn new(policy: Policy, cpus: f64, now: Instant) -> Self {
+        Self {
+            policy,
+            impatient: VecDeque::new(),
+            queues: std::array::from_fn(|_| Queue::new(now)),
+            load: Load::idle(cpus),
+            controller: Controller::new(cpus),
+            rivals_of_newcomers: 0.0,
+            rivals_of_requests: 0.0,
+            leases: Leases::default(),
+            shedder: Shedder::new(&policy, now),
+            bucket: Bucket::new(cpus, now),
+            pacer: Pacer::default(),
+            database_silent: false,
+            misses: 0.0,
+            replays: Breaker::default(),
+        }
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy;
+        self.shedder.retune(&policy);
+    }
+
+    pub fn limit(&self) -> u32 {
+        match self.policy.limit {
+            Limit::Auto => self.controller.limit(),
+            Limit::Fixed(limit) => limit.get(),
+        }
+    }
+
+    /// How many may hold a slot in a lane.
+    pub fn width(&self, lane: Lane, now: Instant) -> u32 {
+        let open = match lane {
+            Lane::Newcomers => self.replays.open_for(now).is_some() || self.database_silent,
+            Lane::Elastic => self.replays.open_for(now).is_some(),
+            _ => !self.is_parking(lane, now),
+        };
+        let beside = |rivals: f64| self.limit() + (rivals - self.load.cpus).max(0.0) as u32;
+        match (self.policy.limit, lane) {
+            _ if open => Slots::OPEN,
+            (_, Lane::Elastic) => self.bucket.width(),
+            (Limit::Fixed(limit), _) => limit.get(),
+            (_, Lane::Newcomers) if self.is_overloaded() => beside(self.rivals_of_newcomers),
+            (_, Lane::Newcomers) => beside(self.rivals_of_newcomers)
+                .max((UNHURRIED_NEWCOMERS_PER_CPU * self.load.cpus.max(1.0)) as u32),
+            _ => beside(self.rivals_of_requests),
+        }
+    }
+
+    pub fn load(&self) -> &Load {
+        &self.load
+    }
+
+    pub fn is_overloaded(&self) -> bool {
+        self.shedder.is_overloaded()
+    }
+
+    pub fn is_database_silent(&self) -> bool {
+        self.database_silent
+    }
+
+    pub fn is_parking_requests(&self, now: Instant) -> bool {
+        self.is_parking(Lane::Long, now)
+    }
+
+    /// A fixed limit is for a database whose congestion the scheduler does not show.
+    fn is_parking(&self, lane: Lane, now: Instant) -> bool {
+        self.replays.open_for(now).is_none()
+            && (self.policy.limit != Limit::Auto || self.pacer.is_parking(lane))
+    }
+
+    /// What a lane's requests have lately cost.
+    pub fn usual_cost(&self, lane: Lane) -> Duration {
+        self.leases.usual_cost(lane)
+    }
+
+    pub fn breaker(&self, now: Instant) -> Option<Harm> {
+        self.replays.open_for(now).or(self.pacer.breaker(now))
+    }
+
+    /// CoDel's count, and its time between drops.
+    pub fn drop_pace(&self) -> (u32, Duration) {
+        self.shedder.pace()
+    }
+
+    pub fn queue(&self, lane: Lane) -> &Queue<T> {
+        &self.queues[lane as usize]
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.queues.iter().any(|queue| !queue.is_empty()) || !self.impatient.is_empty()
+    }
+
+    /// Gives the number of waiters that were in its valve already.
+    pub fn arrive(&mut self, lane: Lane, waiter: Waiter<T>, now: Instant) -> usize {
+        let queue = &mut self.queues[lane as usize];
+        if lane == Lane::Newcomers {
+            if waiter.valve.wait == Wait::Nowait {
+                self.impatient.push_back(waiter);
+                return 0;
+            }
+            self.shedder.before_arrival(queue, waiter.since);
+        }
+        queue.push(waiter, now)
+    }
+
+    /// Tells of the CPU time that elastic requests have used since the last call.
+    pub fn charge_elastic(&mut self, cpu: Duration, now: Instant) {
+        self.bucket.charge(cpu, now);
+    }
+
+    /// The next waiter to leave a lane, if any does now. Call it until it gives none, each time
+    /// with the holders that there are by then: so each free slot makes exactly one grant.
+    /// While anybody waits, it must also be called every few milliseconds.
+    pub fn advance(
+        &mut self,
+        lane: Lane,
+        holders: u32,
+        now: Instant,
+    ) -> Option<(Waiter<T>, Verdict)> {
+        let slot_is_free = holders < self.width(lane, now);
+        if lane == Lane::Newcomers {
+            return self.advance_newcomers(slot_is_free, now);
+        }
+        let queue = &mut self.queues[lane as usize];
+        // The overdue go first, or a stream of more important requests would starve them.
+        if is_overdue(lane, queue.oldest()?.0, now) {
+            Some((queue.pop_oldest(now)?, if slot_is_free { Verdict::Grant } else { OVERDUE }))
+        } else if slot_is_free {
+            Some((queue.pop_next(false, now)?, Verdict::Grant))
+        } else {
+            None
+        }
+    }
+
+    fn advance_newcomers(
+        &mut self,
+        slot_is_free: bool,
+        now: Instant,
+    ) -> Option<(Waiter<T>, Verdict)> {
+        let (may_shed, newest_first) =
+            (self.may_shed(now), self.policy.newest_first && self.is_overloaded());
+        let grant = if self.database_silent {
+            Verdict::Overflow(FailOpen::DatabaseSilent)
+        } else {
+            Verdict::Grant
+        };
+        let queue = &mut self.queues[Lane::Newcomers as usize];
+        if slot_is_free && let Some(waiter) = queue.pop_next(newest_first, now) {
+            return Some((waiter, grant));
+        }
+        if let Some(waiter) = self.impatient.pop_front() {
+            return Some((waiter, if slot_is_free { grant } else { Verdict::Shed }));
+        }
+        if slot_is_free {
+            self.shedder.slot_stands_free(now);
+            return None;
+        }
+        let (since, valve) = queue.oldest()?;
+        let victim = if !is_overdue(Lane::Newcomers, since, now) {
+            (may_shed && self.shedder.should_drop(queue, now)).then(|| queue.pop_victim(now))??
+        } else if may_shed && valve.wait != Wait::Patient {
+            queue.pop_oldest(now)?
+        } else {
+            return Some((queue.pop_oldest(now)?, OVERDUE));
+        };
+        self.shedder.dropped(now);
+        Some((victim, Verdict::Shed))
+    }
+
+    /// Empties the queues, for a gate that steps aside.
+    pub fn drain(&mut self, now: Instant) -> impl Iterator<Item = Waiter<T>> {
+        self.shedder.stand_down(now);
+        let queued = self
+            .queues
+            .iter_mut()
+            .flat_map(move |queue| std::iter::from_fn(move || queue.pop_oldest(now)));
+        queued.chain(self.impatient.drain(..))
+    }
+
+    pub fn judge(&self, holder: Holder, is_asleep: impl FnOnce() -> bool) -> Option<Lapse> {
+        self.leases.judge(holder, self.is_overloaded(), is_asleep)
+    }
+
+    pub fn replay_missed(&mut self, now: Instant) {
+        self.misses += 1.0;
+        if self.misses > MISSES_TO_TRIP - 0.5 {
+            self.replays.trip(Harm::ReplaysMissing, now);
+            self.shedder.stand_down(now);
+        }
+    }
+
+    pub fn observe(&mut self, seen: &Observation, now: Instant) {
+        // A lane is in use when it has a waiter for a quarter of the time, or the like.
+        let elapsed = seen.load.elapsed;
+        let mut waiting =
+            self.queues.each_mut().map(|queue| queue.tick(elapsed, now) >= elapsed / 4);
+        waiting[Lane::Elastic as usize] = false;
+        let is_over =
+            |lane| lane != Lane::Elastic && seen.holders[lane as usize] > self.width(lane, now);
+        let over_limit = Lane::ALL.into_iter().any(is_over);
+        self.bucket.set_rate(seen.elastic_share * seen.load.cpus);
+        self.load = seen.load;
+        self.database_silent = seen.silence >= LONGEST_SILENCE;
+        self.misses *= 0.99;
+        self.leases.update(&seen.finished, seen.load.stretch());
+        self.count_rivals(seen, now);
+        if self.policy.limit == Limit::Auto {
+            self.controller
+                .update(&seen.load, Demand { waiting: waiting.contains(&true), over_limit });
+            let requests = Requests {
+                waiting: Lane::REQUESTS.iter().any(|&lane| waiting[lane as usize]),
+                short_waiting: waiting[Lane::Short as usize],
+                short_pays: self.pacing_short_pays(seen),
+                cpu: Lane::REQUESTS.iter().map(|&lane| seen.finished[lane as usize].cpu).sum(),
+            };
+            self.pacer.update(&seen.load, requests, now);
+        }
+        self.shedder.record(seen.arrivals, seen.newcomers());
+        if self.may_shed(now) {
+            self.shedder.review(&mut self.queues[Lane::Newcomers as usize], now);
+        } else {
+            self.shedder.stand_down(now);
+        }
+    }
+
+    fn may_shed(&self, now: Instant) -> bool {
+        let has_room = self.policy.limit == Limit::Auto && self.load.pressure() == Pressure::Room;
+        !has_room && !self.database_silent && self.replays.open_for(now).is_none()
+    }
+
+    /// A grant costs a tenth of the shortest requests. Pacing them wins that back if they queue
+    /// for each other's locks, which shows as far more under way than are runnable.
+    fn pacing_short_pays(&self, seen: &Observation) -> bool {
+        let contended = f64::from(seen.holders[Lane::Short as usize])
+            > 2.0 * seen.load.runnable().max(seen.load.cpus);
+        contended || self.policy.has_priorities || self.usual_cost(Lane::Short) >= WORTH_A_GRANT
+    }
+
+    fn count_rivals(&mut self, seen: &Observation, now: Instant) {
+        // Before parking starts, the lanes that it will cover are no rivals either.
+        let holders = |counts: &dyn Fn(Lane) -> bool| -> u32 {
+            Lane::REQUESTS
+                .into_iter()
+                .filter(|&lane| counts(lane))
+                .map(|lane| seen.holders[lane as usize])
+                .sum()
+        };
+        let paced = holders(&|lane| self.is_parking(lane, now) || !self.is_parking_requests(now));
+        // Lapsed newcomers are no rivals of their own lane, or each lapse would widen it further.
+        let limited = seen.newcomers() + holders(&|lane| self.is_parking(lane, now));
+        let follow = |rivals: &mut f64, others: u32| {
+            *rivals += ((seen.load.runnable() - f64::from(others)).max(0.0) - *rivals) / 3.0;
+        };
+        follow(&mut self.rivals_of_requests, paced);
+        follow(&mut self.rivals_of_newcomers, limited);
+    }
+}
+
+fn is_overdue(lane: Lane, since: Instant, now: Instant) -> bool {
+    now >= since + lane.longest_wait().duration()
+}

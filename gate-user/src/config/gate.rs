@@ -1,0 +1,128 @@
+//! One gate and its classes.
+
+use std::{
+    num::NonZeroU16,
+    path::{Path, PathBuf},
+};
+
+use gate_common::{abi::MOST_MATCHES, origin::CLASSES};
+use ipnet::Ipv6Net;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Mistake, values::*};
+use crate::admission::{DropMode, Limit, Policy, Priority, Wait};
+
+/// The class of those whom no other matches.
+pub const DEFAULT_CLASS: &str = "default";
+const MOST_CGROUPS: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GateConfig {
+    pub(super) name: Spanned<Name>,
+    pub(super) port: Spanned<Port>,
+    limit: Option<Limit>,
+    target: Option<Target>,
+    drop_mode: Option<DropMode>,
+    grace_count: Option<GraceCount>,
+    newest_first: Option<bool>,
+    tls_cert: Option<Spanned<PathBuf>>,
+    tls_key: Option<Spanned<PathBuf>>,
+    #[serde(default, rename = "class")]
+    pub classes: Vec<ClassConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClassConfig {
+    name: Spanned<Name>,
+    #[serde(default)]
+    from: Vec<Network>,
+    #[serde(default)]
+    cgroups: Vec<CgroupPath>,
+    #[serde(default)]
+    pub priority: Priority,
+    #[serde(default)]
+    pub wait: Wait,
+    #[serde(default)]
+    pub elastic: bool,
+}
+
+impl GateConfig {
+    pub fn for_port(port: NonZeroU16) -> Self {
+        toml::from_str(&format!("name = \"main\"\nport = {port}"))
+            .expect("only these two are required")
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name.get_ref().0
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.get_ref().0.get()
+    }
+
+    pub fn policy(&self) -> Policy {
+        let default = Policy::default();
+        Policy {
+            limit: self.limit.unwrap_or(default.limit),
+            target: self.target.map_or(default.target, |target| target.0),
+            drop_mode: self.drop_mode.unwrap_or(default.drop_mode),
+            grace_count: self.grace_count.map_or(default.grace_count, |count| count.0),
+            newest_first: self.newest_first.unwrap_or(default.newest_first),
+            has_priorities: self.classes.iter().any(|class| class.priority != Priority::default()),
+        }
+    }
+
+    /// The files of the refuser's certificate chain and of its key.
+    pub fn certificate(&self) -> Option<(&Path, &Path)> {
+        Some((self.tls_cert.as_ref()?.get_ref(), self.tls_key.as_ref()?.get_ref()))
+    }
+
+    pub(super) fn check(&self) -> Result<(), Mistake> {
+        if let (Some(alone), None) | (None, Some(alone)) = (&self.tls_cert, &self.tls_key) {
+            return Err(Mistake::at(alone, "tls_cert and tls_key go together; set both".into()));
+        }
+        let (mut networks, mut cgroups) = (0, 0);
+        for (index, class) in self.classes.iter().enumerate() {
+            (networks, cgroups) = (networks + class.from.len(), cgroups + class.cgroups.len());
+            let name = class.name();
+            let message = if index + 1 >= CLASSES {
+                format!("a gate may have at most {} classes", CLASSES - 1)
+            } else if networks > MOST_MATCHES as usize || cgroups > MOST_CGROUPS {
+                format!(
+                    "a gate's classes may name at most {MOST_MATCHES} networks and {MOST_CGROUPS} cgroups"
+                )
+            } else if name == DEFAULT_CLASS {
+                format!(
+                    "\"{name}\" is the class of those whom no other matches; choose another name"
+                )
+            } else if self.classes[..index].iter().any(|earlier| earlier.name() == name) {
+                format!("two classes are named \"{name}\"; rename one")
+            } else if class.from.is_empty() && class.cgroups.is_empty() {
+                format!("class \"{name}\" matches nobody; give it `from` or `cgroups`")
+            } else if class.elastic && class.wait == Wait::Bypass {
+                format!("class \"{name}\" cannot be both elastic and bypass; choose one")
+            } else {
+                continue;
+            };
+            return Err(Mistake::at(&class.name, message));
+        }
+        Ok(())
+    }
+}
+
+impl ClassConfig {
+    pub fn name(&self) -> &str {
+        &self.name.get_ref().0
+    }
+
+    pub fn networks(&self) -> impl Iterator<Item = Ipv6Net> {
+        self.from.iter().map(|network| network.0)
+    }
+
+    pub fn cgroups(&self) -> impl Iterator<Item = &Path> {
+        self.cgroups.iter().map(|path| path.0.as_path())
+    }
+}

@@ -1,0 +1,122 @@
+//! The config file.
+
+mod gate;
+mod values;
+
+use std::{
+    fs,
+    io::Read,
+    net::SocketAddr,
+    num::NonZeroU16,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use toml::Spanned;
+
+pub use self::gate::{DEFAULT_CLASS, GateConfig};
+
+pub const CONTROL_SOCKET: &str = "/run/dbweir/control.sock";
+const METRICS_LISTEN: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 18289);
+const LARGEST_FILE: u64 = 1 << 20;
+const MOST_GATES: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub control_socket: PathBuf,
+    pub metrics_listen: SocketAddr,
+    #[serde(rename = "gate")]
+    pub gates: Vec<GateConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            control_socket: CONTROL_SOCKET.into(),
+            metrics_listen: METRICS_LISTEN,
+            gates: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn for_port(port: NonZeroU16) -> Self {
+        Self { gates: vec![GateConfig::for_port(port)], ..Self::default() }
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        fs::File::open(path)
+            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read the config {}", path.display()))?;
+        ensure!(
+            bytes.len() as u64 <= LARGEST_FILE,
+            "{} is larger than the 1 MiB that a config may be",
+            path.display()
+        );
+        let text = String::from_utf8(bytes)
+            .map_err(|_| anyhow!("{} is not UTF-8; save it as that", path.display()))?;
+        Self::parse(&text).map_err(|mistake| {
+            let line = 1 + text.as_bytes()[..mistake.at.start]
+                .iter()
+                .filter(|&&byte| byte == b'\n')
+                .count();
+            // The message may quote the file.
+            let message: String =
+                mistake.message.chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
+            anyhow!("{}, line {line}: {message}", path.display())
+        })
+    }
+
+    fn parse(text: &str) -> Result<Self, Mistake> {
+        let config: Self = toml::from_str(text).map_err(|error| Mistake {
+            at: error.span().unwrap_or_default(),
+            message: error.message().into(),
+        })?;
+        if let Some(gate) = config.gates.get(MOST_GATES) {
+            return Err(Mistake::at(
+                &gate.name,
+                format!("there may be at most {MOST_GATES} gates"),
+            ));
+        }
+        for (index, gate) in config.gates.iter().enumerate() {
+            gate.check()?;
+            for earlier in &config.gates[..index] {
+                if earlier.name() == gate.name() {
+                    return Err(Mistake::at(
+                        &gate.name,
+                        format!("two gates are named \"{}\"; rename one", gate.name()),
+                    ));
+                }
+                if earlier.port() == gate.port() {
+                    let message = format!(
+                        "gate \"{}\" has port {} already; remove one",
+                        earlier.name(),
+                        gate.port()
+                    );
+                    return Err(Mistake::at(&gate.port, message));
+                }
+            }
+        }
+        Ok(config)
+    }
+}
+
+#[derive(Debug)]
+struct Mistake {
+    at: Range<usize>,
+    message: String,
+}
+
+impl Mistake {
+    fn at<T>(value: &Spanned<T>, message: String) -> Self {
+        Self { at: value.span(), message }
+    }
+}
+
+#[cfg(test)]
+mod tests;

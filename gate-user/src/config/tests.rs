@@ -1,0 +1,79 @@
+use super::*;
+use crate::admission::Limit;
+
+fn load(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    Config::load(file.path())
+        .map_err(|error| format!("{error:#}").replace(file.path().to_str().unwrap(), "FILE"))
+}
+
+#[test]
+fn a_file_from_windows_reads_like_any_other() {
+    let config = load("\u{feff}[[gate]]\r\nname = \"注文\"\r\nport = 5432\r\nlimit = 8").unwrap();
+    let gate = &config.gates[0];
+    assert_eq!(
+        (gate.name(), gate.port(), gate.policy().limit),
+        ("注文", 5432, Limit::Fixed(8.try_into().unwrap()))
+    );
+    assert_eq!(config.metrics_listen.to_string(), "127.0.0.1:18289");
+}
+
+#[test]
+fn mistakes_name_their_line_and_cause() {
+    let gate = "[[gate]]\nname = \"a\"\nport = 1\n";
+    for (rest, expected) in [
+        ("limt = 2", "FILE, line 4: unknown field `limt`"),
+        (
+            "limit = 0",
+            "FILE, line 4: invalid value: integer `0`, expected a limit of \"auto\" or a number from 1",
+        ),
+        ("limit = \"many\"", "FILE, line 4: invalid value: string \"many\", expected a limit"),
+        ("[[gate]]\nname = \"a\"\nport = 2", "FILE, line 5: two gates are named \"a\""),
+        ("[[gate]]\nname = \"b\"\nport = 1", "FILE, line 6: gate \"a\" has port 1 already"),
+        (
+            "[[gate]]\nname = \"b\"\nport = 70000",
+            "FILE, line 6: port must be from 1 to 65535, not 70000",
+        ),
+        ("[[gate]]\nname = \"\\u001b[2J\"\nport = 2", "FILE, line 5: a name must have"),
+        ("[[gate]]\nport = 2", "FILE, line 4: missing field `name`"),
+        ("\"\\u001b\" = 2", "FILE, line 4: unknown field ` `"),
+    ] {
+        let error = load(format!("{gate}{rest}")).unwrap_err();
+        assert!(error.starts_with(expected), "{error}");
+    }
+}
+
+#[test]
+fn what_is_no_config_is_refused() {
+    assert_eq!(load(b"\xff\xfe[\0").unwrap_err(), "FILE is not UTF-8; save it as that");
+    assert!(Config::load(Path::new("/dev/zero")).unwrap_err().to_string().contains("1 MiB"));
+}
+
+#[test]
+fn mistakes_in_a_class_name_their_line_and_cause() {
+    let class = "[[gate]]\nname = \"a\"\nport = 1\n[[gate.class]]\nname = \"c\"\n";
+    for (rest, expected) in [
+        ("", "line 5: class \"c\" matches nobody"),
+        ("from = [\"10.0.0/8\"]", "line 6: \"10.0.0/8\" is not an address"),
+        ("cgroups = [\"a/../..\"]", "line 6: \"a/../..\" must be a path below the cgroup root"),
+        ("priority = 101", "line 6: priority must be from 0 to 100"),
+        (
+            "from = [\"::1\"]\nwait = \"bypass\"\nelastic = true",
+            "line 5: class \"c\" cannot be both",
+        ),
+    ] {
+        let error = load(format!("{class}{rest}")).unwrap_err();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn networks_and_cgroups_are_read_as_people_write_them() {
+    let class = "name = 'c'\nfrom = ['10.0.5.7/24', '10.1.1.1', '::1']\ncgroups = ['/system.slice/a.service/']";
+    let config = load(format!("[[gate]]\nname = 'a'\nport = 1\n[[gate.class]]\n{class}")).unwrap();
+    let class = &config.gates[0].classes[0];
+    let networks: Vec<_> = class.networks().map(|network| network.to_string()).collect();
+    assert_eq!(networks, ["::ffff:10.0.5.0/120", "::ffff:10.1.1.1/128", "::1/128"]);
+    assert!(class.cgroups().eq([Path::new("system.slice/a.service")]));
+}

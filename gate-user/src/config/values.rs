@@ -1,0 +1,161 @@
+//! Single values, each checked as it is read, so that a mistake has a line.
+
+use std::{
+    fmt,
+    net::IpAddr,
+    num::{NonZeroU16, NonZeroU32},
+    path::{Component, PathBuf},
+    time::Duration,
+};
+
+use ipnet::{IpNet, Ipv6Net};
+use serde::{Deserialize, Deserializer, de};
+
+use crate::admission::Limit;
+
+const LONGEST_NAME: usize = 64;
+const HIGHEST_LIMIT: u32 = 8192;
+
+/// Text in any script that is safe in a label, a log line and a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Name(pub String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct Port(pub NonZeroU16);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Target(pub Duration);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct GraceCount(pub NonZeroU32);
+
+/// IPv4 networks are mapped to IPv6, as the kernel side sees them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Network(pub Ipv6Net);
+
+/// Relative to the root of the version 2 tree.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CgroupPath(pub PathBuf);
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name.trim().is_empty()
+            || name.chars().count() > LONGEST_NAME
+            || name.contains(char::is_control)
+        {
+            return Err(format!(
+                "a name must have 1 to {LONGEST_NAME} characters, and no control characters"
+            ));
+        }
+        Ok(Self(name))
+    }
+}
+
+impl TryFrom<i64> for Port {
+    type Error = String;
+
+    fn try_from(port: i64) -> Result<Self, String> {
+        let valid = u16::try_from(port).ok().and_then(NonZeroU16::new);
+        valid.map(Self).ok_or_else(|| format!("port must be from 1 to 65535, not {port}"))
+    }
+}
+
+impl<'de> Deserialize<'de> for Limit {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor;
+
+        impl de::Visitor<'_> for Visitor {
+            type Value = Limit;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                write!(f, "a limit of \"auto\" or a number from 1 to {HIGHEST_LIMIT}")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Limit, E> {
+                if text == "auto" {
+                    Ok(Limit::Auto)
+                } else {
+                    Err(E::invalid_value(de::Unexpected::Str(text), &self))
+                }
+            }
+
+            fn visit_i64<E: de::Error>(self, number: i64) -> Result<Limit, E> {
+                let limit = u32::try_from(number)
+                    .ok()
+                    .filter(|&limit| limit <= HIGHEST_LIMIT)
+                    .and_then(NonZeroU32::new);
+                limit
+                    .map(Limit::Fixed)
+                    .ok_or_else(|| E::invalid_value(de::Unexpected::Signed(number), &self))
+            }
+        }
+
+        deserializer.deserialize_any(Visitor)
+    }
+}
+
+impl TryFrom<String> for Target {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let range = Duration::from_millis(1)..=Duration::from_secs(1);
+        let valid = humantime::parse_duration(&text).ok().filter(|target| range.contains(target));
+        valid
+            .map(Self)
+            .ok_or_else(|| format!("target must be a time from \"1ms\" to \"1s\", not {text:?}"))
+    }
+}
+
+impl TryFrom<i64> for GraceCount {
+    type Error = String;
+
+    fn try_from(count: i64) -> Result<Self, String> {
+        let valid =
+            u32::try_from(count).ok().filter(|&count| count <= 1000).and_then(NonZeroU32::new);
+        valid.map(Self).ok_or_else(|| format!("grace_count must be from 1 to 1000, not {count}"))
+    }
+}
+
+impl TryFrom<String> for Network {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from)) {
+            Ok(IpNet::V4(net)) => {
+                Ok(Self(Ipv6Net::new_assert(net.network().to_ipv6_mapped(), 96 + net.prefix_len())))
+            }
+            Ok(IpNet::V6(net)) => Ok(Self(net.trunc())),
+            Err(_) => {
+                Err(format!("{text:?} is not an address, or a network such as \"10.0.5.0/24\""))
+            }
+        }
+    }
+}
+
+impl TryFrom<String> for CgroupPath {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // `/proc` and `systemctl` show a cgroup with a slash in front.
+        let path = PathBuf::from(text.trim_matches('/'));
+        let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
+        if !is_plain
+            || path.as_os_str().is_empty()
+            || path.starts_with("sys/fs/cgroup")
+            || path.iter().count() >= 16
+        {
+            return Err(format!(
+                "{text:?} must be a path below the cgroup root, such as \"system.slice/backup.service\""
+            ));
+        }
+        Ok(Self(path))
+    }
+}

@@ -1,0 +1,156 @@
+//! Runs the controller of elastic work, and spends its share as quotas on the classes' cgroups.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use gate_common::slots::Lane;
+use procfs::process::Process;
+
+use super::classes::Classes;
+use crate::{
+    admission::{Load, Share},
+    kernel::{
+        cgroup::{Cgroup, Mounts},
+        quota::Quotas,
+        table::SharedTable,
+    },
+    snapshot::Distribution,
+};
+
+/// Writing a quota refills it, so that must not happen in every period.
+const TICKS_PER_WRITE: u32 = 5;
+
+/// What the throttles of all gates share.
+pub struct Limits {
+    pub quotas: Quotas,
+    /// The process of each gate's database, by port.
+    pub databases: BTreeMap<u16, i32>,
+}
+
+pub struct Throttle {
+    port: u16,
+    mounts: Mounts,
+    table: SharedTable,
+    limits: Arc<Mutex<Limits>>,
+    share: Share,
+    ticks: u32,
+    /// The totals at the last tick.
+    latency: Distribution,
+    requests_cpu: u64,
+    cgroups: BTreeMap<PathBuf, Usage>,
+}
+
+#[derive(Default)]
+struct Usage {
+    total: Option<Duration>,
+    /// It has run since the last write.
+    active: bool,
+}
+
+impl Throttle {
+    pub fn new(port: u16, mounts: Mounts, table: SharedTable, limits: Arc<Mutex<Limits>>) -> Self {
+        let (share, latency) = Default::default();
+        Self {
+            port,
+            mounts,
+            table,
+            limits,
+            share,
+            ticks: 0,
+            latency,
+            requests_cpu: 0,
+            cgroups: BTreeMap::new(),
+        }
+    }
+
+    pub fn share(&self) -> f64 {
+        self.share.get()
+    }
+
+    pub fn protect(&self, database: i32) {
+        self.limits.lock().unwrap().databases.insert(self.port, database);
+    }
+
+    pub fn tick(&mut self, classes: &Classes, load: &Load) -> Result<()> {
+        let elastic = classes.cgroups().filter(|(_, found)| classes.get(found.class()).elastic);
+        self.keep_only(&elastic.map(|(path, _)| path).collect::<Vec<_>>())?;
+        if !classes.iter().any(|class| class.elastic) {
+            return Ok(());
+        }
+        let latency = Distribution::total(self.table.rows().map(|stats| &stats.sched_latency));
+        let p99 = latency.since(&std::mem::replace(&mut self.latency, latency)).quantile(0.99);
+        let used = self.used();
+        self.share.update(load, p99, used);
+        self.ticks += 1;
+        if self.ticks % TICKS_PER_WRITE == 1 { self.write(load.cpus) } else { Ok(()) }
+    }
+
+    fn keep_only(&mut self, paths: &[&Path]) -> Result<()> {
+        for (path, _) in self.cgroups.extract_if(.., |path, _| !paths.contains(&path.as_path())) {
+            self.limits.lock().unwrap().quotas.release(&self.mounts.knob(&path), self.port)?;
+        }
+        paths.iter().for_each(|&path| _ = self.cgroups.entry(path.into()).or_default());
+        Ok(())
+    }
+
+    /// The CPU time of elastic requests and of elastic cgroups since the last tick.
+    fn used(&mut self) -> Duration {
+        let requests = self.table.sum(|stats| &stats.finished[Lane::Elastic as usize].cpu_nanos);
+        let mut used =
+            Duration::from_nanos(requests - std::mem::replace(&mut self.requests_cpu, requests));
+        for (path, usage) in &mut self.cgroups {
+            let total =
+                Cgroup::at(self.mounts.root().join(path)).ok().and_then(|cgroup| cgroup.cpu_time());
+            let grown = total
+                .zip(usage.total)
+                .map_or(Duration::ZERO, |(now, before)| now.saturating_sub(before));
+            *usage = Usage { total, active: usage.active || !grown.is_zero() };
+            used += grown;
+        }
+        used
+    }
+
+    /// The cgroups that are at work divide the share evenly.
+    fn write(&mut self, cpus: f64) -> Result<()> {
+        let active = self
+            .cgroups
+            .values_mut()
+            .map(|usage| std::mem::take(&mut usage.active))
+            .filter(|&active| active)
+            .count();
+        let each = self.share.get() * cpus / active.max(1) as f64;
+        let existing = self.cgroups.iter().filter(|(_, usage)| usage.total.is_some());
+        let results: Vec<_> = existing
+            .map(|(path, _)| {
+                self.limit(path, each).with_context(|| format!("no quota on {path:?}"))
+            })
+            .collect();
+        results.into_iter().collect()
+    }
+
+    fn limit(&self, path: &Path, cpus: f64) -> Result<()> {
+        let (mut limits, knob, dir) =
+            (self.limits.lock().unwrap(), self.mounts.knob(path), self.mounts.root().join(path));
+        let own = std::process::id() as i32;
+        let vital: Vec<_> = limits
+            .databases
+            .values()
+            .chain([&own])
+            .filter_map(|&pid| Process::new(pid).ok())
+            .collect();
+        let holds_vital = vital.iter().any(|process| {
+            self.mounts.knobs_over(process).contains(&knob)
+                || self.mounts.of(process).is_ok_and(|cgroup| cgroup.dir.starts_with(&dir))
+        });
+        if holds_vital {
+            limits.quotas.release(&knob, self.port)?;
+        }
+        ensure!(!holds_vital, "it holds the database or the daemon");
+        limits.quotas.limit(&knob, self.port, cpus)
+    }
+}

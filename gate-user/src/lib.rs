@@ -1,0 +1,11 @@
+//! dbweir: an eBPF admission gate that keeps a database answering under overload.
+//!
+//! The product is the binary. This is a library only so that benchmarks can reach `admission`.
+
+pub mod admission;
+pub mod cli;
+mod config;
+mod daemon;
+mod kernel;
+mod metrics;
+mod snapshot;
