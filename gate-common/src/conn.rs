@@ -36,16 +36,18 @@ pub trait Env {
     fn now(&self) -> Nanos;
 }
 
-/// What ingress must do with a segment.
+/// What ingress must do with a segment, in [`Conn::lane`].
+///
+/// The lane is no payload here: the compiler may spill an unset one, which the verifier refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Pass,
     /// It repeats a segment that is parked.
     Drop,
     /// Pass it, and take a slot whether or not one is free.
-    Count(Lane),
+    Count,
     /// Take a slot, or park it.
-    Admit(Lane),
+    Admit,
     /// Park it in any case. It cancels a request which may itself be parked, and must follow it.
     Defer,
 }
@@ -76,6 +78,8 @@ pub struct Conn {
     expected: Seq,
     /// The end of what the server has sent. Anything before it is a retransmission.
     sent: Seq,
+    /// The lane of its latest request.
+    pub lane: Lane,
     pub reader: Reader,
     /// Known once a reply has been seen both before and after its encryption.
     pub tls: Option<tls::Overhead>,
@@ -181,9 +185,6 @@ impl Conn {
             env.stats().requests.add(1);
             env.stats().unreadable_requests.add(1);
             env.stats().unreadable_tls_requests.add(tls::is_record(&request).into());
-            // The daemon's next round finds the slot free.
-            self.release(env);
-            return Action::Pass;
         }
         if from_idle && !goodbye {
             env.stats().requests.add(1);
@@ -197,23 +198,27 @@ impl Conn {
             return Action::Pass;
         }
         if self.is_newcomer(env) {
-            return Action::Count(Lane::Newcomers);
+            return Action::Count;
         }
         if !from_idle {
             return Action::Pass;
         }
-        match (self.treatment(env), Lane::for_cost(self.meter.cost())) {
-            (Treatment::Elastic, _) => Action::Admit(Lane::Elastic),
-            (_, None) => Action::Pass,
-            (Treatment::Bypass, Some(lane)) => Action::Count(lane),
-            (Treatment::Usual, Some(lane)) if self.goes_first(lane, env) => Action::Count(lane),
-            (Treatment::Usual, Some(lane)) => Action::Admit(lane),
+        let treatment = self.treatment(env);
+        self.lane = match Lane::for_cost(self.meter.cost()) {
+            _ if treatment == Treatment::Elastic => Lane::Elastic,
+            Some(lane) => lane,
+            None => return Action::Pass,
+        };
+        if treatment == Treatment::Bypass || self.goes_first(env) {
+            Action::Count
+        } else {
+            Action::Admit
         }
     }
 
     /// Whether a wait in line would be far longer than the wait for a CPU would have been.
-    fn goes_first(&self, lane: Lane, env: &impl Env) -> bool {
-        let cost = self.meter.cost().0;
+    fn goes_first(&self, env: &impl Env) -> bool {
+        let (lane, cost) = (self.lane, self.meter.cost().0);
         cost * FAR_SHORTER < env.table().slots(lane).usual_cost().0
             || (lane == Lane::Short && env.now().since(self.idle_since).0 > cost * LIGHT_RESTS)
     }

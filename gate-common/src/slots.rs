@@ -3,10 +3,11 @@
 use crate::{stats::opaque, time::Nanos, word::Word};
 
 /// A line with slots of its own, so that nobody waits behind far longer work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Lane {
     /// New connections, from their SYN through their first requests.
+    #[default]
     Newcomers,
     Short,
     Medium,

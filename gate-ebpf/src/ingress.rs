@@ -85,17 +85,14 @@ fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
     let kernel = Kernel::get()?;
     let action = conn.receive(segment, skb, &kernel);
     announce_if_replica(conn, &kernel);
-    let lane = match action {
-        Action::Pass => return None,
-        Action::Drop => return Some(DROP),
-        Action::Admit(lane) | Action::Count(lane) => lane,
-        Action::Defer => Lane::Newcomers,
-    };
-    let entry = claim(&kernel, lane, conn.hint(), conn.awaits_server())?;
+    if matches!(action, Action::Pass | Action::Drop) {
+        return (action == Action::Drop).then_some(DROP);
+    }
+    let entry = claim(&kernel, conn.lane, conn.hint(), conn.awaits_server())?;
     conn.set_record(entry.id);
     let passes = match action {
-        Action::Count(_) => entry.shift(State::Holding),
-        Action::Admit(_) => entry.try_take(),
+        Action::Count => entry.shift(State::Holding),
+        Action::Admit => entry.try_take(),
         _ => false,
     };
     (!passes).then(|| wait(&kernel, &entry, conn.origin, skb, segment))

@@ -12,7 +12,6 @@ use crate::{
 
 const CHEAP: Nanos = Nanos::micros(50);
 const COSTLY: Nanos = Nanos::millis(5);
-const ADMIT: Action = Action::Admit(Lane::Medium);
 
 struct Host {
     table: Box<Table>,
@@ -69,7 +68,7 @@ impl Session {
         let mut session = Self::pooled(COSTLY);
         enter(&session.host.table, Lane::Medium, 1);
         let request = session.next();
-        assert_eq!(session.deliver(request), ADMIT);
+        assert_eq!(session.deliver(request), Action::Admit);
         assert_eq!(session.state(), Some(State::Waiting));
         (session, request)
     }
@@ -87,9 +86,9 @@ impl Session {
 
     fn deliver(&mut self, segment: Segment) -> Action {
         let action = self.conn.receive(&segment, &[0; 10][..], &self.host);
-        if let Action::Admit(lane) | Action::Count(lane) = action {
-            let entry = self.host.table.claim(lane, 0, self.host.now()).unwrap();
-            let full = if action == Action::Count(lane) { State::Holding } else { State::Waiting };
+        if let Action::Admit | Action::Count = action {
+            let entry = self.host.table.claim(self.conn.lane, 0, self.host.now()).unwrap();
+            let full = if action == Action::Count { State::Holding } else { State::Waiting };
             assert!(entry.try_take() || entry.shift(full));
             self.conn.set_record(entry.id);
         }
@@ -145,15 +144,16 @@ fn a_newcomer_that_slept_is_counted_again_but_never_parked() {
     let mut session = Session::connect();
     session.query(COSTLY);
     session.entry().unwrap().shift(State::Free);
-    assert_eq!(session.send(), Action::Count(Lane::Newcomers));
+    assert_eq!((session.send(), session.conn.lane), (Action::Count, Lane::Newcomers));
 }
 
 #[test]
 fn an_unreadable_stream_is_counted_and_never_parked() {
     let mut session = Session::connect();
     session.pass_time(NEW_FOR);
+    session.entry().unwrap().shift(State::Lapsed);
     for _ in 0..5 {
-        assert_eq!((session.send(), session.state()), (Action::Pass, None));
+        assert_eq!(session.send(), Action::Pass);
         session.answer(COSTLY, Status::Other);
     }
     assert_eq!(session.host.stats().unreadable_requests.get(), 5);
@@ -170,7 +170,7 @@ fn cheap_requests_pass_even_after_one_long_query() {
 #[test]
 fn a_transaction_keeps_its_slot_and_wakes_the_daemon_at_its_end() {
     let mut session = Session::pooled(COSTLY);
-    assert_eq!(session.send(), ADMIT);
+    assert_eq!(session.send(), Action::Admit);
     enter(&session.host.table, Lane::Medium, 1);
     for _ in 0..3 {
         assert!(!session.answer(COSTLY, Status::Other));
@@ -188,7 +188,7 @@ fn a_lapsed_slot_is_not_taken_again_until_the_session_has_been_idle() {
     session.entry().unwrap().shift(State::Free);
     session.answer(COSTLY, Status::Other);
     assert_eq!(session.query(COSTLY), Action::Pass);
-    assert_eq!(session.send(), ADMIT);
+    assert_eq!(session.send(), Action::Admit);
 }
 
 #[test]
@@ -199,7 +199,7 @@ fn only_the_expected_byte_starts_a_request() {
     let (first, second) = (session.next(), session.next());
     assert_eq!(session.deliver(old), Action::Pass);
     assert_eq!(session.deliver(second), Action::Pass);
-    assert_eq!(session.deliver(first), ADMIT);
+    assert_eq!(session.deliver(first), Action::Admit);
     assert_eq!(session.deliver(first), Action::Pass);
 }
 
@@ -278,11 +278,11 @@ fn goodbyes_pass() {
 fn a_class_can_bypass_the_line_or_have_even_cheap_requests_paced() {
     let mut session = Session::pooled(COSTLY);
     session.host.table.set_treatment(session.conn.origin.class, Treatment::Bypass);
-    assert_eq!(session.query(COSTLY), Action::Count(Lane::Medium));
+    assert_eq!((session.query(COSTLY), session.conn.lane), (Action::Count, Lane::Medium));
 
     let mut session = Session::pooled(CHEAP);
     session.host.table.set_treatment(session.conn.origin.class, Treatment::Elastic);
-    assert_eq!(session.query(CHEAP), Action::Admit(Lane::Elastic));
+    assert_eq!((session.query(CHEAP), session.conn.lane), (Action::Admit, Lane::Elastic));
     assert_eq!(session.host.stats().finished(Lane::Elastic).cpu_nanos.get(), CHEAP.0);
 }
 
@@ -313,11 +313,11 @@ fn a_replica_is_announced_now_and_then() {
 fn a_far_shorter_request_and_a_light_session_go_first() {
     let mut session = Session::pooled(COSTLY);
     session.host.table.slots(Lane::Medium).set_usual_cost(Nanos::millis(40));
-    assert_eq!(session.query(COSTLY), Action::Count(Lane::Medium));
+    assert_eq!((session.query(COSTLY), session.conn.lane), (Action::Count, Lane::Medium));
 
     let cost = Nanos::micros(300);
     let mut session = Session::pooled(cost);
-    assert_eq!(session.query(cost), Action::Admit(Lane::Short));
+    assert_eq!((session.query(cost), session.conn.lane), (Action::Admit, Lane::Short));
     session.pass_time(Nanos::millis(10));
-    assert_eq!(session.query(cost), Action::Count(Lane::Short));
+    assert_eq!((session.query(cost), session.conn.lane), (Action::Count, Lane::Short));
 }

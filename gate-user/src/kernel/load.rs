@@ -231,7 +231,7 @@ fn refused(name: &str, error: ProgramError) -> anyhow::Error {
             let log = verifier_log.to_string();
             tracing::debug!("{log}");
             let verdict = log.lines().rfind(|line| {
-                !["processed ", "verification ", "stack depth"]
+                !["processed ", "verification ", "stack depth", "subprog "]
                     .iter()
                     .any(|tail| line.starts_with(tail))
             });

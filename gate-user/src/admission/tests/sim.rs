@@ -157,18 +157,24 @@ impl Sim {
 
     /// Several such streams at once.
     pub fn mix(&mut self, streams: &[(Job, f64)], seconds: f64) -> &[Tick] {
-        let (first, mut next) = (self.ticks.len(), vec![0.5; streams.len()]);
+        let first = self.ticks.len();
+        let mut next: Vec<_> = streams.iter().map(|_| self.gap()).collect();
         for _ in 0..(seconds / STEP.as_secs_f64()).round() as u32 {
             for (&(job, times_capacity), next) in streams.iter().zip(&mut next) {
                 *next -= times_capacity * self.cpus * STEP.div_duration_f64(job.cpu);
                 while *next < 0.0 {
                     self.burst(job, 1);
-                    *next -= (1.0 - self.rng.random::<f64>()).ln();
+                    *next += self.gap();
                 }
             }
             self.step();
         }
         &self.ticks[first..]
+    }
+
+    /// Exponential, with a mean of one.
+    fn gap(&mut self) -> f64 {
+        -(1.0 - self.rng.random::<f64>()).ln()
     }
 
     pub fn run(&mut self, seconds: f64) -> &[Tick] {
