@@ -85,7 +85,6 @@ pub struct Status {
     pub parked_requests: usize,
     pub fail_open: usize,
     pub hold: Hold,
-    #[serde(default)]
     pub classes: Vec<Class>,
     pub elastic_share: Option<f64>,
 }
