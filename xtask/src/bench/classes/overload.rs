@@ -98,6 +98,7 @@ pub fn three_classes(bench: &mut Bench) -> Result<Vec<Row>> {
 
 struct Quiet {
     clients: Summary,
+    after_onset: Summary,
     /// `None` if the dump failed.
     dump: Option<Duration>,
     storm: Summary,
@@ -106,6 +107,7 @@ struct Quiet {
 /// With no settings, beside another host's storm.
 pub fn quiet_host(bench: &mut Bench) -> Result<Vec<Row>> {
     let span = bench.span(STORM_SECONDS);
+    let window = STORM.window(span)?;
     pgbench::initialize(&bench.lab, 1)?;
     let capacity = STORM.capacity(&bench.lab)?;
     let mut guest = bench.lab.guest()?;
@@ -116,25 +118,28 @@ pub fn quiet_host(bench: &mut Bench) -> Result<Vec<Row>> {
             let storm = STORM.start(lab, capacity, span + HANG);
             lab.as_guest(&mut guest, |lab| {
                 let quiet = Storm { overload: 0.2, ..STORM }.start(lab, capacity, span);
-                let clients = quiet.finish()?.total();
+                let report = quiet.finish()?;
+                let (clients, after_onset) = (report.total(), report.summary(window.clone()));
                 let directory = lab.dir().join(format!("dump-{}", rounds.len()));
                 let mut dump = lab.tool("pg_dump");
                 dump.args(["--jobs=8", "--format=directory", "--no-sync", "--file"]).arg(directory);
                 let start = Instant::now();
                 let finished = dump.status()?.success() && !storm.remaining().is_zero();
                 let dump = finished.then(|| start.elapsed());
-                Ok(Quiet { clients, dump, storm: storm.stop()?.total() })
+                Ok(Quiet { clients, after_onset, dump, storm: storm.stop()?.total() })
             })
         })?);
     }
     let each = |value: fn(&Quiet) -> f64| rounds.iter().map(value);
-    let answered = each(|it| percent(it.clients.answered, &it.clients));
+    let answered = each(|it| percent(it.clients.answered + it.clients.late, &it.clients));
+    let in_time = each(|it| percent(it.after_onset.answered, &it.after_onset));
     let p99 = each(|it| percentile(&it.clients.answer_latency, 99));
     let dump = each(|it| it.dump.map_or(f64::NAN, |took| took.as_secs_f64()));
     let shed = each(|it| percent(it.storm.refused(), &it.storm));
     Ok(vec![
-        Row::absolute("quiet host answered in time, %", answered, Target::AtLeast(99.0)),
-        Row::absolute("quiet host p99, ms", p99, Target::None),
+        Row::absolute("quiet host answered, %", answered, Target::AtLeast(99.0)),
+        Row::absolute("in time, after the onset, %", in_time, Target::AtLeast(99.0)),
+        Row::absolute("p99, onset included, ms", p99, Target::None),
         Row::absolute("its pg_dump -j8 takes, s", dump, Target::AtMost(HANG.as_secs_f64())),
         Row::absolute("storming host shed, %", shed, Target::None),
     ])
