@@ -128,6 +128,9 @@ impl Conn {
         if self.settled {
             return false;
         }
+        if self.answers > 0 && self.treatment(env) == Treatment::Elastic {
+            return false;
+        }
         let new = self.answers == 1 || env.now().since(self.established) < NEW_FOR;
         self.settled = !new && self.answers > 1;
         new
@@ -181,13 +184,8 @@ impl Conn {
             return Action::Defer;
         }
         let goodbye = from_idle && is_goodbye(&request, self.tls);
-        if self.answers == 0 && !self.is_newcomer(env) {
-            env.stats().requests.add(1);
-            env.stats().unreadable_requests.add(1);
-            env.stats().unreadable_tls_requests.add(tls::is_record(&request).into());
-        }
-        if from_idle && !goodbye {
-            env.stats().requests.add(1);
+        if !goodbye {
+            self.count_request(from_idle, tls::is_record(&request), env);
         }
 
         if let Some(entry) = entry {
@@ -213,6 +211,21 @@ impl Conn {
             Action::Count
         } else {
             Action::Admit
+        }
+    }
+
+    /// Where idleness cannot be seen, each of the client's turns counts as a request.
+    fn count_request(&mut self, from_idle: bool, encrypted: bool, env: &impl Env) {
+        let stats = env.stats();
+        if encrypted {
+            stats.tls_turns.add(1);
+        }
+        if from_idle || (encrypted && env.table().is_probe_resting()) {
+            stats.requests.add(1);
+        } else if self.answers == 0 && !self.is_newcomer(env) {
+            stats.requests.add(1);
+            stats.unreadable_requests.add(1);
+            stats.unreadable_tls_requests.add(encrypted.into());
         }
     }
 
@@ -286,7 +299,8 @@ impl Conn {
         }
 
         // Elastic work is charged even if its slot has lapsed.
-        let elastic = (self.treatment(env) == Treatment::Elastic).then_some(Lane::Elastic);
+        let elastic = (self.answers > 0 && self.treatment(env) == Treatment::Elastic)
+            .then_some(Lane::Elastic);
         if let Some(lane) = elastic.or(entry.map(|entry| entry.lane())) {
             env.stats().finished(lane).cpu_nanos.add(self.meter.spent().0);
         }

@@ -93,6 +93,8 @@ pub struct Stats {
     pub unreadable_requests: Word,
     /// Those among them that are under TLS.
     pub unreadable_tls_requests: Word,
+    /// How often a client spoke under TLS, which is about how often the probe fires.
+    pub tls_turns: Word,
     pub fail_open: [Word; FailOpen::ALL.len()],
     pub finished: [Finished; Lane::COUNT],
     pub longest_hold: Word,

@@ -30,6 +30,7 @@ pub struct Table {
     heartbeat: Word,
     unanswered_since: Word,
     declines_tls: Word,
+    probe_resting: Word,
     treatments: [Word; CLASSES],
     lanes: [Slots; Lane::COUNT],
     /// One bit per record in use, so that a sweep visits only those.
@@ -87,6 +88,15 @@ impl Table {
     /// False until the database has been heard to decline.
     pub fn declines_tls(&self) -> bool {
         self.declines_tls.get() != 0
+    }
+
+    /// Notes that replies under TLS go unread by choice.
+    pub fn set_probe_resting(&self, resting: bool) {
+        self.probe_resting.set(resting.into());
+    }
+
+    pub fn is_probe_resting(&self) -> bool {
+        self.probe_resting.get() != 0
     }
 
     pub fn set_treatment(&self, class: ClassId, treatment: Treatment) {

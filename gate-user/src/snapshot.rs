@@ -41,6 +41,7 @@ pub struct GateSnapshot {
     pub unreadable_requests: u64,
     pub unreadable_share: f64,
     pub unreadable_reason: Option<String>,
+    pub tls_probe_resting: bool,
     pub parked_connections: u64,
     pub parked_requests: u64,
     pub cancels_forwarded: u64,

@@ -11,6 +11,7 @@ mod load;
 mod overload;
 mod pacer;
 mod policy;
+mod probing;
 mod queue;
 mod shedder;
 #[cfg(test)]
@@ -26,6 +27,7 @@ pub use self::{
     load::Load,
     overload::Arrivals,
     policy::{DropMode, Limit, Policy, Priority, Wait},
+    probing::Probing,
     queue::{Queue, Valve, Waiter},
 };
 

@@ -13,7 +13,7 @@ use gate_common::{
     abi::Parked,
     origin::Origin,
     record::{Awaits, RecordId, State},
-    slots::Lane,
+    slots::{Lane, Slots},
     stats::FailOpen,
     table::STALE_AFTER,
     wire::postgres::cancelled_pid,
@@ -126,7 +126,6 @@ impl Granter {
 
     fn round(&mut self, now: Now) {
         self.next_round = now.instant + ROUND;
-        self.gate.charge_elastic(self.sweeper.elastic_cpu(), now.instant);
         if let Ok(reading) = self.readings.try_recv() {
             let observation = self.sweeper.observe(&mut self.gate, &reading, now);
             self.gate.observe(&observation, now.instant);
@@ -226,7 +225,15 @@ impl Granter {
 
     /// False if more verdicts are due.
     fn advance(&mut self, lane: Lane, now: Now) -> bool {
-        self.shared.table.slots(lane).set_width(self.gate.width(lane, now.instant));
+        let mut width = self.gate.width(lane, now.instant);
+        if lane == Lane::Elastic {
+            if !self.gate.queue(lane).is_empty() {
+                self.gate.charge_elastic(self.sweeper.elastic_cpu(), now.instant);
+            }
+            // Each request must come by here, so that the one before it has been charged.
+            width = if width == Slots::OPEN { width } else { 0 };
+        }
+        self.shared.table.slots(lane).set_width(width);
         for _ in 0..BATCH {
             let holders = self.shared.table.slots(lane).count().holders;
             let Some((waiter, verdict)) = self.gate.advance(lane, holders, now.instant) else {

@@ -6,6 +6,7 @@ mod gate;
 mod grant;
 mod http;
 mod parked;
+mod probe;
 mod refuser;
 mod replicas;
 mod report;

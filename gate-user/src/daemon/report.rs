@@ -168,6 +168,7 @@ impl Shared {
             unreadable_requests: unreadable,
             unreadable_share: (unreadable as f64 / requests.max(1) as f64).min(1.0),
             unreadable_reason: (unreadable > 0).then(|| self.why_unreadable(unreadable)),
+            tls_probe_resting: table.is_probe_resting(),
             parked_connections,
             parked_requests: report.parked.iter().sum::<u64>() - parked_connections,
             cancels_forwarded: self.cancels_forwarded.load(Relaxed),

@@ -84,7 +84,11 @@ impl Throttle {
         }
         let latency = Distribution::total(self.table.rows().map(|stats| &stats.sched_latency));
         let p99 = latency.since(&std::mem::replace(&mut self.latency, latency)).quantile(0.99);
-        let used = self.used();
+        let mut used = self.used();
+        if self.table.slots(Lane::Elastic).count().waiters > 0 {
+            // It is paying off a long request, and would use more.
+            used = used.max(load.elapsed.mul_f64(self.share.get() * load.cpus));
+        }
         self.share.update(load, p99, used);
         self.ticks += 1;
         if self.ticks % TICKS_PER_WRITE == 1 { self.write(load.cpus) } else { Ok(()) }

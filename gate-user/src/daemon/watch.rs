@@ -9,11 +9,11 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use tracing::{info, warn};
 
-use super::{gate::Shared, tagger::Tagger, throttle::Throttle};
+use super::{gate::Shared, probe::Probe, tagger::Tagger, throttle::Throttle};
 use crate::{
     admission::{Load, TICK},
     kernel::{
@@ -49,7 +49,8 @@ pub struct Watcher {
 struct Attachment {
     server: Server,
     meter: Meter,
-    _links: [Links; 2],
+    probe: Probe,
+    _links: Links,
 }
 
 impl Watcher {
@@ -95,6 +96,9 @@ impl Watcher {
             self.shared.ring();
             let throttled = self.throttle.tick(&self.shared.classes, &load);
             self.log_once(throttled);
+            if let Some(at) = &mut self.attachment {
+                at.probe.tick(&load, &self.shared, &mut self.hooks);
+            }
             if tick == 0 {
                 self.look();
             }
@@ -157,30 +161,12 @@ impl Watcher {
         // A socket must never meet two sets of hooks.
         self.attachment = None;
         let links = self.hooks.attach(&server)?;
-        let links = [links, self.probe_tls(&server)];
+        let probe = Probe::start(&server, &self.shared, &mut self.hooks);
         self.shared.table.answered();
         let (config, cgroup) = (self.shared.config(), server.task_cgroup.clone());
         info!(gate = config.name(), port = config.port(), pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
         let meter = Meter::new(self.shared.sched_source, cgroup, self.shared.table.clone());
-        self.attachment = Some(Attachment { server, meter, _links: links });
+        self.attachment = Some(Attachment { server, meter, probe, _links: links });
         Ok(())
-    }
-
-    /// Without the probe the gate still works, but never parks a request under TLS.
-    fn probe_tls(&mut self, server: &Server) -> Links {
-        let probe = server.libssl().and_then(|library| {
-            self.hooks
-                .probe_tls(&library)
-                .context("the server's libssl cannot be probed, which takes CAP_SYS_ADMIN")
-        });
-        let trouble = probe.as_ref().err().map(|error| format!("{error:#}"));
-        if let Some(trouble) = &trouble {
-            info!(
-                gate = self.shared.config().name(),
-                "requests under TLS will not be parked: {trouble}"
-            );
-        }
-        *self.shared.tls_unreadable.lock().unwrap() = trouble;
-        probe.unwrap_or_default()
     }
 }

@@ -14,7 +14,8 @@ use aya::{
     maps::{CgroupArray, Map, SockMap},
     programs::{
         BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSock,
-        CgroupSockAddr, Program, ProgramError, SkLookup, SockOps, UProbe, uprobe::UProbeScope,
+        CgroupSockAddr, Program, ProgramError, SkLookup, SockOps, UProbe,
+        uprobe::{UProbeAttachLocation, UProbeScope},
     },
 };
 use aya_log::EbpfLogger;
@@ -30,6 +31,7 @@ use super::{
     cgroup::Cgroup,
     classes::ClassMaps,
     discover::Server,
+    libssl,
     table::{Events, Handshakes, SharedTable},
 };
 
@@ -143,12 +145,14 @@ impl Hooks {
         if program.fd().is_err() {
             program.load().map_err(|error| refused("ssl_write", error))?;
         }
+        let point =
+            UProbeAttachLocation::SymbolOffset(libssl::FUNCTION, libssl::probe_point(library)?);
         let mut links = Links::default();
         attach!(
             links,
             self.program("ssl_write")?,
             UProbe,
-            "SSL_write",
+            point,
             library,
             UProbeScope::AllProcesses
         );

@@ -6,6 +6,7 @@ pub mod classes;
 pub mod clock;
 mod conntrack;
 pub mod discover;
+mod libssl;
 pub mod load;
 mod packet;
 pub mod privileges;

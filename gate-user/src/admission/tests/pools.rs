@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::{millis, sim::*};
-use crate::admission::{Harm, Policy};
+use super::{laws::load, millis, sim::*};
+use crate::admission::{Harm, Policy, Probing};
 
 #[test]
 fn a_busy_pool_waits_in_the_gate_and_keeps_the_cpus_full() {
@@ -70,4 +70,18 @@ fn very_short_requests_are_paced_only_for_the_sake_of_priorities() {
         sim.run(2.0);
         assert_eq!(sim.waiters > 0, has_priorities);
     }
+}
+
+#[test]
+fn the_tls_probe_rests_while_it_is_costly_and_nothing_waits() {
+    let share_on = |stretch, replies, needed| {
+        let mut probing = Probing::default();
+        (0..1000).filter(|_| probing.update(&load(1.0, 1.0, stretch), replies, needed)).count()
+            as f64
+            / 1000.0
+    };
+    assert_eq!(share_on(8.0, 100, false), 1.0);
+    assert_eq!(share_on(8.0, 1000, true), 1.0);
+    assert!(share_on(1.0, 1000, false) < 0.01);
+    assert!((0.05..0.1).contains(&share_on(8.0, 1000, false)), "it is tried now and then");
 }

@@ -1,0 +1,76 @@
+//! Keeps the probe on the server's libssl for as long as it is worth its cost.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use tracing::info;
+
+use super::gate::Shared;
+use crate::{
+    admission::{Limit, Load, Probing},
+    kernel::{
+        discover::Server,
+        load::{Hooks, Links},
+    },
+};
+
+/// Without a probe the gate still works, but never parks a request under TLS.
+#[derive(Default)]
+pub struct Probe {
+    /// None if it cannot be probed.
+    library: Option<PathBuf>,
+    links: Option<Links>,
+    probing: Probing,
+    /// The total at the last tick.
+    turns: u64,
+}
+
+impl Probe {
+    pub fn start(server: &Server, shared: &Shared, hooks: &mut Hooks) -> Self {
+        let mut probe =
+            Self { turns: shared.table.sum(|stats| &stats.tls_turns), ..Self::default() };
+        let trouble = server
+            .libssl()
+            .and_then(|library| probe.attach(library, hooks))
+            .err()
+            .map(|error| format!("{error:#}"));
+        if let Some(trouble) = &trouble {
+            info!(
+                gate = shared.config().name(),
+                "requests under TLS will not be parked: {trouble}"
+            );
+        }
+        shared.table.set_probe_resting(false);
+        *shared.tls_unreadable.lock().unwrap() = trouble;
+        probe
+    }
+
+    fn attach(&mut self, library: PathBuf, hooks: &mut Hooks) -> Result<()> {
+        self.links = Some(
+            hooks
+                .probe_tls(&library)
+                .context("the server's libssl cannot be probed, which takes CAP_SYS_ADMIN")?,
+        );
+        self.library = Some(library);
+        Ok(())
+    }
+
+    pub fn tick(&mut self, load: &Load, shared: &Shared, hooks: &mut Hooks) {
+        let Some(library) = &self.library else { return };
+        let turns = shared.table.sum(|stats| &stats.tls_turns);
+        let always = shared.config().policy().limit != Limit::Auto
+            || shared.classes.iter().any(|class| class.elastic);
+        let wanted = self.probing.update(
+            load,
+            turns - std::mem::replace(&mut self.turns, turns),
+            always || shared.table.has_waiting_requests(),
+        );
+        if !wanted {
+            shared.table.set_probe_resting(true);
+            self.links = None;
+        } else if self.links.is_none() && self.attach(library.clone(), hooks).is_ok() {
+            // It fails only if the server has gone, and its successor gets a probe of its own.
+            shared.table.set_probe_resting(false);
+        }
+    }
+}
