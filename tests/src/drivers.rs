@@ -1,7 +1,7 @@
 //! Applications on real drivers: the programs in `tests/drivers`.
 //!
-//! Each takes libpq's variables, and asks one query after another until it is killed: on a lone
-//! connection, then on one from its pool. It discards both, so that the pool must keep connecting.
+//! Each [`Driver`] takes libpq's variables, and asks one query after another until it is killed:
+//! on a lone connection, then on one from its pool. It discards both, so the pool keeps connecting.
 //! Each outcome is a line that starts with `connect: ` or `pool: `, then says `ok` or the error.
 
 use std::{
@@ -9,7 +9,7 @@ use std::{
     process::Command,
 };
 
-use crate::Lab;
+use crate::{Lab, postgres::PASSWORD};
 
 /// Debian's own, which sees Debian's packages whatever else is on the path.
 pub const PYTHON: &str = "/usr/bin/python3";
@@ -51,6 +51,21 @@ impl Driver {
             .env("NODE_PATH", npm_prefix().join("node_modules"));
         command
     }
+}
+
+/// One of the Python programs for other servers. `SERVER` holds the address to reach.
+pub fn python(lab: &Lab, program: &str) -> Command {
+    let mut command = lab.client_program(PYTHON);
+    command.arg(tests().join("drivers").join(program)).env("SERVER", lab.address.ip().to_string());
+    command
+}
+
+/// PyMySQL, set to reach the lab's MariaDB. `work` is a query that its dialogues build on.
+pub fn pymysql(lab: &Lab, work: &str) -> Command {
+    let mut command = python(lab, "with_pymysql.py");
+    command.env("MYSQL_PWD", PASSWORD).env("WORK", work);
+    command.envs(lab.database.tls().map(|version| ("TLS", version.name())));
+    command
 }
 
 pub fn jar(name: &str) -> PathBuf {

@@ -37,7 +37,7 @@ pub fn binary() -> Result<PathBuf> {
 pub struct GateOptions {
     /// `None` leaves the limit to the gate.
     pub limit: Option<u32>,
-    /// More TOML for the end of the `[[gate]]` table.
+    /// More TOML for the end of each `[[gate]]` table.
     pub settings: String,
     /// More arguments for `dbweir run`.
     pub arguments: Vec<String>,
@@ -49,11 +49,14 @@ pub struct GateOptions {
 
 impl GateOptions {
     /// `None` where the command line says it all.
-    fn config(&self) -> Option<String> {
+    fn config(&self, ports: &[u16]) -> Option<String> {
         let limit = self.limit.map(|limit| format!("limit = {limit}\n")).unwrap_or_default();
         let settings = limit + &self.settings;
-        (!settings.is_empty())
-            .then(|| format!("[[gate]]\nname = \"main\"\nport = {PORT}\n{settings}\n"))
+        let tables = ports.iter().enumerate().map(|(index, port)| {
+            let name = if index == 0 { "main".into() } else { format!("port-{port}") };
+            format!("[[gate]]\nname = \"{name}\"\nport = {port}\n{settings}\n")
+        });
+        (!settings.is_empty() || ports.len() > 1).then(|| tables.collect())
     }
 }
 
@@ -131,10 +134,14 @@ impl Gate {
         command.arg("run").args(&options.arguments);
         command.arg("--control-socket").arg(&control_socket);
         command.args(["--metrics-listen", &METRICS.to_string()]);
-        if let Some(config) = options.config() {
+        let mut ports = Vec::from_iter(lab.services.iter().map(|service| service.kind.port()));
+        if ports.is_empty() {
+            ports.push(PORT);
+        }
+        if let Some(config) = options.config(&ports) {
             command.arg("--config").arg(lab.write_file("dbweir.toml", &config)?);
         } else {
-            command.args(["--port", &PORT.to_string()]);
+            command.args(["--port", &ports[0].to_string()]);
         }
         let mut gate = Self {
             daemon: Process::start(&mut command, lab.dir())?,
@@ -157,15 +164,20 @@ impl Gate {
         Ok(command)
     }
 
+    /// Of a daemon with one gate.
     pub fn status(&self) -> Result<Status> {
+        let mut gates = self.statuses()?;
+        ensure!(gates.len() == 1, "expected one gate: {gates:?}");
+        Ok(gates.remove(0))
+    }
+
+    pub fn statuses(&self) -> Result<Vec<Status>> {
         #[derive(Deserialize)]
         struct Snapshot {
             gates: Vec<Status>,
         }
         let json = self.command("status")?.arg("--json").run()?;
-        let mut snapshot: Snapshot = serde_json::from_str(&json).context(json)?;
-        ensure!(snapshot.gates.len() == 1, "expected one gate: {:?}", snapshot.gates);
-        Ok(snapshot.gates.remove(0))
+        Ok(serde_json::from_str::<Snapshot>(&json).context(json)?.gates)
     }
 
     /// Returns the first status of which `what` is true.

@@ -9,6 +9,7 @@ pub mod client;
 pub mod drivers;
 pub mod gate;
 pub mod hosts;
+pub mod libssl;
 pub mod metrics;
 pub mod network;
 pub mod pgbench;
@@ -16,6 +17,7 @@ pub mod place;
 pub mod postgres;
 pub mod process;
 mod scope;
+pub mod services;
 pub mod stats;
 pub mod wait;
 pub mod wire;
@@ -40,7 +42,9 @@ use place::{Cpus, Place};
 use postgres::{Listen, Postgres};
 use process::Process;
 use scope::Scope;
+use services::{Kind, Service};
 use wire::{
+    Destination,
     postgres::Target,
     scram::Password,
     tls::{Tls, Version},
@@ -55,6 +59,8 @@ static ROWS_PER_SECOND: OnceLock<f64> = OnceLock::new();
 pub struct Lab {
     pub clients: Clients,
     pub database: Postgres,
+    /// If there are any, these are gated in place of `database`, and clients aim at the first.
+    pub services: Vec<Service>,
     pub network: Network,
     /// Where the daemon runs: beside the database, but in another cgroup.
     pub server: Place,
@@ -84,6 +90,15 @@ impl Lab {
         Self::new(Listen::Both, Some(version))
     }
 
+    /// Starts other servers. With `tls`, MariaDB requires that version of its clients.
+    pub fn serving(kinds: &[Kind], tls: Option<Version>) -> Result<Self> {
+        let mut lab = Self::new(Listen::Both, tls)?;
+        for &kind in kinds {
+            lab.services.push(Service::start(&lab, kind)?);
+        }
+        Ok(lab)
+    }
+
     fn new(listen: Listen, tls: Option<Version>) -> Result<Self> {
         ensure!(
             geteuid().is_root(),
@@ -105,6 +120,7 @@ impl Lab {
             clients: Clients::at(&client)?,
             database: Postgres::start(home, scope.dir(), listen, tls, addresses)?,
             address: (network.server.address(family), postgres::PORT).into(),
+            services: Vec::new(),
             network,
             server,
             client,
@@ -146,6 +162,15 @@ impl Lab {
         }
     }
 
+    pub fn destination(&self) -> Destination {
+        self.services.first().map_or_else(|| self.target().into(), |it| it.destination.clone())
+    }
+
+    /// Asks one query, on a connection of its own.
+    pub fn ask(&self, query: &str) -> Result<Vec<String>> {
+        self.clients.ask(&self.destination(), query)
+    }
+
     pub fn connect(&self) -> Result<Session> {
         Session::open(&self.clients, self.target())
     }
@@ -183,7 +208,18 @@ impl Lab {
 
     /// A query that keeps the database's CPU busy for about `cost`.
     pub fn cpu_query(&self, cost: Duration) -> String {
-        count_rows((cost.as_secs_f64() * self.rows_per_second) as u64)
+        match self.services.first() {
+            Some(service) => service.cpu_query(cost),
+            None => count_rows((cost.as_secs_f64() * self.rows_per_second) as u64),
+        }
+    }
+
+    /// Restarts the servers that are gated, each in the same cgroup.
+    pub fn restart(&mut self) -> Result<()> {
+        if self.services.is_empty() {
+            return self.database.restart();
+        }
+        self.services.iter_mut().try_for_each(Service::restart)
     }
 
     /// Restarts the database as a service manager does: its old cgroup is removed.
@@ -208,15 +244,21 @@ impl Lab {
             return Ok(known);
         }
         let mut session = self.connect()?;
-        // Noise only ever adds time, so the fastest run is nearest to the CPU time.
-        let mut fastest = Duration::MAX;
-        for _ in 0..12 {
-            let start = Instant::now();
-            session.query(&count_rows(ROWS))?;
-            fastest = fastest.min(start.elapsed());
-        }
-        Ok(*ROWS_PER_SECOND.get_or_init(|| ROWS as f64 / fastest.as_secs_f64()))
+        let measured = units_per_second(ROWS, 12, || session.query(&count_rows(ROWS)).map(drop))?;
+        Ok(*ROWS_PER_SECOND.get_or_init(|| measured))
     }
+}
+
+/// How fast `work` gets through its `units`, at the best of some `tries`.
+fn units_per_second(units: u64, tries: u32, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    // Noise only ever adds time, so the fastest run is nearest to the CPU time.
+    let mut fastest = Duration::MAX;
+    for _ in 0..tries {
+        let start = Instant::now();
+        work()?;
+        fastest = fastest.min(start.elapsed());
+    }
+    Ok(units as f64 / fastest.as_secs_f64())
 }
 
 /// In a select list the series is streamed, so this uses CPU and neither memory nor disk.

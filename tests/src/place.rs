@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::{CString, OsStr},
-    os::unix::{ffi::OsStrExt, process::CommandExt},
+    os::unix::{ffi::OsStrExt, fs::chown, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -101,7 +101,7 @@ impl Place {
         command
     }
 
-    /// Like [`Place::command`], as the user [`nobody`].
+    /// Like [`Place::command`], as the user `nobody`.
     pub fn unprivileged(&self, program: impl AsRef<OsStr>) -> Result<Command> {
         let user = nobody()?;
         // In an IPC namespace of its own, a killed server leaves no shared memory behind.
@@ -115,6 +115,11 @@ impl Place {
     }
 }
 
-pub(crate) fn nobody() -> Result<User> {
+pub(crate) fn give_to_server(path: &Path) -> Result<()> {
+    let user = nobody()?;
+    Ok(chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?)
+}
+
+fn nobody() -> Result<User> {
     User::from_name("nobody")?.context("there is no user named nobody")
 }

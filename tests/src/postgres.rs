@@ -1,20 +1,19 @@
 //! A throw-away PostgreSQL, from Debian's binaries.
 
 use std::{
-    collections::BTreeSet,
     fs,
     net::IpAddr,
-    os::unix::fs::chown,
     path::{Path, PathBuf},
     process::Command,
     sync::OnceLock,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::{
     certificates::Certificates,
-    place::{Place, nobody},
+    libssl,
+    place::{Place, give_to_server},
     process::{Process, Run, Signal},
     scope::Scope,
     wire::tls::Version,
@@ -184,13 +183,8 @@ impl Launch {
         }
         let mut postmaster = Process::start(&mut command, &self.dir)?;
         postmaster.wait_for_log("ready to accept connections")?;
-        // The loader would fall back on the host's own copy without a word.
         let pid_file = fs::read_to_string(self.data().join("postmaster.pid"))?;
-        let mapped = mapped_libssl(pid_file.lines().next().unwrap_or_default())?;
-        ensure!(
-            mapped.iter().all(|file| file.starts_with(self.libraries())),
-            "the server maps a libssl that is not the lab's: {mapped:?}"
-        );
+        libssl::check_private(pid_file.lines().next().unwrap_or_default(), &self.libraries())?;
         Ok(postmaster)
     }
 
@@ -198,18 +192,8 @@ impl Launch {
         self.dir.join("lib")
     }
 
-    /// Copies the libssl that the server links, once for each lab. The gate probes the file that
-    /// its server has mapped, and a probe affects all who map that file.
     fn private_libssl(&self) -> Result<PathBuf> {
-        let libraries = Command::new("ldd").arg(self.bin.join("postgres")).run()?;
-        let shared = libraries.split_whitespace().find(|word| word.contains("/libssl.so"));
-        let shared = Path::new(shared.context("the server does not link libssl")?);
-        let private = self.libraries().join(shared.file_name().unwrap_or_default());
-        if !private.exists() {
-            fs::create_dir_all(self.libraries())?;
-            fs::copy(shared, &private)?;
-        }
-        Ok(private)
+        libssl::copy_for(&self.bin.join("postgres"), &self.libraries())
     }
 
     fn dual_stack_library(&self) -> Result<PathBuf> {
@@ -218,17 +202,6 @@ impl Launch {
         Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).run()?;
         Ok(library)
     }
-}
-
-fn give_to_server(path: &Path) -> Result<()> {
-    let user = nobody()?;
-    Ok(chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?)
-}
-
-/// The files named like libssl that a process has mapped.
-pub fn mapped_libssl(pid: &str) -> Result<BTreeSet<PathBuf>> {
-    let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
-    Ok(maps.split_whitespace().filter(|word| word.contains("/libssl")).map(PathBuf::from).collect())
 }
 
 /// The programs of the newest server that is installed.

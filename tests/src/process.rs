@@ -59,6 +59,10 @@ impl Process {
         Ok(Self { child, line, log })
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         // Once it has been waited for, its number may be another process's.
         self.check_running()?;

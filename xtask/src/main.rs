@@ -34,7 +34,7 @@ enum Task {
     Test(test::Options),
     /// Measure the gate against no gate, and against its targets
     Bench(bench::Options),
-    /// Offer a PostgreSQL server one connection per query, in open loop
+    /// Offer a server one connection per query, in open loop
     Load(load::Options),
 }
 
@@ -54,7 +54,13 @@ fn run(cli: Cli) -> Result<()> {
         Task::Load(options) => load::run(options),
         Task::Test(options) => test::run(&options),
         Task::Bench(options) if options.list => bench::list(&options),
-        Task::Demo(_) | Task::Bench(_) if !cli.built => shell::rerun_as_root(&shell::build()?),
+        Task::Bench(options) if !cli.built => {
+            if bench::needs_services(&options)? {
+                setup::install_services()?;
+            }
+            shell::rerun_as_root(&shell::build()?)
+        }
+        Task::Demo(_) if !cli.built => shell::rerun_as_root(&shell::build()?),
         Task::Demo(options) => demo::run(&options),
         Task::Bench(options) => bench::run(&options),
     }

@@ -44,11 +44,23 @@ const PACKAGES: &[(&str, Sign)] = &[
     ("util-linux", Sign::Program("setpriv")),
 ];
 
+/// The servers other than PostgreSQL, and their benchmarks. The demo needs none of them.
+const SERVICES: &[(&str, Sign)] = &[
+    ("mariadb-server", Sign::Program("mariadb-install-db")),
+    ("redis-server", Sign::Program("redis-server")),
+    ("redis-tools", Sign::Program("redis-benchmark")),
+    ("sysbench", Sign::Program("sysbench")),
+    ("python3", Sign::PythonModule("socket")),
+];
+
 /// Only the tests need these.
 const DRIVERS: &[(&str, Sign)] = &[
     ("python3-psycopg", Sign::PythonModule("psycopg")),
     ("python3-psycopg-pool", Sign::PythonModule("psycopg_pool")),
     ("python3-asyncpg", Sign::PythonModule("asyncpg")),
+    ("python3-pymysql", Sign::PythonModule("pymysql")),
+    ("python3-redis", Sign::PythonModule("redis")),
+    ("curl", Sign::Program("curl")),
     ("default-jdk-headless", Sign::Program("javac")),
     ("libpostgresql-jdbc-java", Sign::Jar("postgresql")),
     ("libhikaricp-java", Sign::Jar("HikariCP")),
@@ -72,6 +84,7 @@ impl Sign {
 
 pub fn run() -> Result<()> {
     install_essentials()?;
+    install_services()?;
     install_drivers()
 }
 
@@ -81,6 +94,10 @@ pub fn install_essentials() -> Result<()> {
     let toolchain = Toolchain::find()?;
     toolchain.install_source()?;
     toolchain.install_linker()
+}
+
+pub fn install_services() -> Result<()> {
+    install_packages(SERVICES)
 }
 
 pub fn install_drivers() -> Result<()> {

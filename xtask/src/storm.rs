@@ -7,9 +7,12 @@ use lab::{
     Lab,
     client::{Arrivals, Load, RunningLoad},
     pgbench,
+    services::Service,
 };
 
 pub const SECONDS: u64 = 15;
+
+const CAPACITY_SPAN: Duration = Duration::from_secs(3);
 
 /// One connection per query, at a multiple of the database's capacity.
 #[derive(Clone, Copy)]
@@ -37,17 +40,27 @@ impl Storm {
     }
 
     pub fn capacity(self, lab: &Lab) -> Result<f64> {
-        pgbench::capacity(lab, self.cost, Duration::from_secs(3))
+        match lab.services.first() {
+            Some(service) => self.capacity_of(lab, service),
+            None => pgbench::capacity(lab, self.cost, CAPACITY_SPAN),
+        }
+    }
+
+    pub fn capacity_of(self, lab: &Lab, service: &Service) -> Result<f64> {
+        lab.clients.capacity(&service.destination, &service.cpu_query(self.cost), CAPACITY_SPAN)
     }
 
     pub fn start(self, lab: &Lab, capacity: f64, span: Duration) -> RunningLoad {
-        let load = Load {
+        self.load(lab.cpu_query(self.cost), capacity, span).start(&lab.clients, lab.destination())
+    }
+
+    pub fn load(self, query: String, capacity: f64, span: Duration) -> Load {
+        Load {
             arrivals: Arrivals::steady(self.overload * capacity, span),
-            query: lab.cpu_query(self.cost),
+            query,
             deadline: self.deadline(),
             // Past the deadline, so that late answers are seen.
             patience: Some(2 * self.deadline()),
-        };
-        load.start(&lab.clients, lab.target())
+        }
     }
 }

@@ -14,6 +14,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let binary = shell::build()?;
+    setup::install_services()?;
     setup::install_drivers()?;
     // Both runs select the same packages, so that they share one build.
     let cargo_test = || {

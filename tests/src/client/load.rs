@@ -1,7 +1,7 @@
 //! Load in open loop: clients arrive on schedule, however the earlier ones are faring.
 
 use std::{
-    io, iter,
+    iter,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -22,11 +22,8 @@ use super::{
 };
 use crate::{
     wait::HANG,
-    wire::postgres::{Connection, Request, ServerError, Target},
+    wire::{Destination, Link, Refusal},
 };
-
-/// Stands for the message of a refusal that had none.
-pub const RESET: &str = "connection reset";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Arrivals {
@@ -84,10 +81,10 @@ impl Load {
         Self { arrivals, query, deadline: Duration::MAX, patience: None }
     }
 
-    pub fn start(self, clients: &Clients, target: Target) -> RunningLoad {
+    pub fn start(self, clients: &Clients, destination: impl Into<Destination>) -> RunningLoad {
         let shared = Arc::new(Shared {
             load: self,
-            target,
+            destination: destination.into(),
             start: Instant::now(),
             stop: AtomicBool::new(false),
             attempts: Mutex::default(),
@@ -133,7 +130,7 @@ impl RunningLoad {
 
 struct Shared {
     load: Load,
-    target: Target,
+    destination: Destination,
     start: Instant,
     stop: AtomicBool,
     attempts: Mutex<Vec<Attempt>>,
@@ -171,21 +168,13 @@ impl Shared {
     }
 
     async fn visit(&self) -> Result<(), Outcome> {
-        let failed = |error: io::Error| Outcome::Failed(error.to_string());
-        let mut connection = Connection::open(&self.target).await.map_err(|error| {
-            self.refusal(&error).map_or_else(|| failed(error), Outcome::Refused)
-        })?;
-        connection.ask(Request::Simple(&self.load.query)).await.map_err(failed)?;
-        connection.close().await.map_err(failed)
-    }
-
-    /// What the client heard, if its login was refused. A gate with no CPU time for a handshake
-    /// can only say so by a reset.
-    fn refusal(&self, error: &io::Error) -> Option<String> {
-        if let io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe = error.kind() {
-            return self.target.tls.is_some().then(|| RESET.into());
+        match Link::visit(&self.destination, &self.load.query).await {
+            Ok(_) => Ok(()),
+            Err(error) if Refusal::inside(&error).is_some() => {
+                Err(Outcome::Refused(error.to_string()))
+            }
+            Err(error) => Err(Outcome::Failed(error.to_string())),
         }
-        ServerError::inside(error).filter(|it| it.is_refusal()).map(ServerError::to_string)
     }
 
     fn report(&self) -> Report {

@@ -5,7 +5,10 @@ mod pool;
 mod report;
 mod session;
 
-use std::time::Duration;
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -15,12 +18,17 @@ use tokio::{
     time::timeout,
 };
 
-pub use load::{Arrivals, Load, RESET, RunningLoad};
+pub use load::{Arrivals, Load, RunningLoad};
 pub use pool::{Pool, Step};
 pub use report::{Report, Summary};
 pub use session::Session;
 
-use crate::{place::Place, wait::HANG};
+pub use crate::wire::RESET;
+use crate::{
+    place::Place,
+    wait::HANG,
+    wire::{Destination, Link},
+};
 
 /// One thread on which all clients run, so that the caller is free to block.
 pub struct Clients {
@@ -48,6 +56,38 @@ impl Clients {
             .enable_all()
             .build()?;
         Ok(Self { runtime })
+    }
+
+    /// Asks one query, on a connection of its own.
+    pub fn ask(&self, destination: &Destination, query: &str) -> Result<Vec<String>> {
+        let (destination, query) = (destination.clone(), query.to_owned());
+        Ok(Task::spawn(self.handle(), async move { Link::visit(&destination, &query).await })
+            .join()??)
+    }
+
+    /// The queries per second of two clients in closed loop, with a connection for each query.
+    pub fn capacity(&self, destination: &Destination, query: &str, span: Duration) -> Result<f64> {
+        let start = Instant::now();
+        let clients = [(); 2].map(|()| {
+            let (destination, query) = (destination.clone(), query.to_owned());
+            Task::spawn(self.handle(), async move {
+                let mut answers = 0.0;
+                while start.elapsed() < span {
+                    Link::visit(&destination, &query).await?;
+                    answers += 1.0;
+                }
+                io::Result::Ok(answers)
+            })
+        });
+        let mut answers = 0.0;
+        for client in clients {
+            answers += client.join_within(span + HANG)??;
+        }
+        Ok(answers / start.elapsed().as_secs_f64())
+    }
+
+    fn open(&self, destination: Destination) -> Result<Link> {
+        Ok(Task::spawn(self.handle(), async move { Link::open(&destination).await }).join()??)
     }
 
     fn handle(&self) -> &Handle {

@@ -17,7 +17,7 @@ use super::Task;
 use crate::{
     Lab,
     stats::Latencies,
-    wire::postgres::{Connection, Request},
+    wire::{Link, postgres::Request},
 };
 
 #[derive(Clone)]
@@ -50,10 +50,10 @@ impl Pool {
     ) -> Result<Self> {
         let runtime = lab.clients.handle();
         let stop = Arc::new(AtomicBool::new(false));
-        let opened = (0..connections).map(|_| lab.connect()).collect::<Result<Vec<_>>>()?;
-        let members = opened.into_iter().zip(0..).map(|(session, seed)| {
+        let opened = (0..connections).map(|_| lab.clients.open(lab.destination()));
+        let opened = opened.collect::<Result<Vec<_>>>()?;
+        let members = opened.into_iter().zip(0..).map(|(mut connection, seed)| {
             let (script, stop) = (script.clone(), stop.clone());
-            let mut connection = session.into_connection();
             Task::spawn(runtime, async move {
                 let mut rng = Rng::with_seed(seed);
                 let mut turns = Vec::new();
@@ -102,17 +102,22 @@ impl Pool {
     }
 }
 
-async fn take_turn(connection: &mut Connection, steps: Vec<Step>) -> io::Result<Turn> {
+async fn take_turn(link: &mut Link, steps: Vec<Step>) -> io::Result<Turn> {
     let mut turn = Turn { started: Instant::now(), latency: Duration::ZERO };
     for step in steps {
         let start = Instant::now();
-        match step {
-            Step::Query(sql) => drop(connection.ask(Request::Simple(&sql)).await?),
-            Step::CopyLine(line) => connection.send(&Request::CopyData(&line).encode()?).await?,
-            Step::CopyDone => drop(connection.ask(Request::CopyDone).await?),
-            Step::Pause(span) => {
+        match (step, &mut *link) {
+            (Step::Query(sql), link) => drop(link.ask(&sql).await?),
+            (Step::Pause(span), _) => {
                 sleep(span).await;
                 continue;
+            }
+            (Step::CopyLine(line), Link::Postgres(it)) => {
+                it.send(&Request::CopyData(&line).encode()?).await?
+            }
+            (Step::CopyDone, Link::Postgres(it)) => drop(it.ask(Request::CopyDone).await?),
+            (Step::CopyLine(_) | Step::CopyDone, _) => {
+                return Err(io::Error::other("only PostgreSQL has COPY"));
             }
         }
         turn.latency += start.elapsed();

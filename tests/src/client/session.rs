@@ -73,10 +73,6 @@ impl Session {
         Ok(self.connection.reset()?)
     }
 
-    pub(super) fn into_connection(self) -> Connection {
-        self.connection
-    }
-
     fn drive<T>(&mut self, step: impl AsyncFnOnce(&mut Connection) -> io::Result<T>) -> Result<T> {
         Ok(block_on(&self.runtime, HANG, step(&mut self.connection))??)
     }

@@ -12,13 +12,11 @@ use postgres_protocol::{
     },
 };
 use socket2::SockRef;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     scram::{Exchange, Password},
+    tcp, text,
     tls::{Stream, Tls},
 };
 
@@ -235,8 +233,7 @@ impl Connection {
 }
 
 async fn dial(server: SocketAddr, tls: Option<&Tls>) -> io::Result<Box<dyn Stream>> {
-    let mut socket = TcpStream::connect(server).await?;
-    socket.set_nodelay(true)?;
+    let mut socket = tcp::dial(server).await?;
     let Some(tls) = tls else { return Ok(Box::new(socket)) };
     if !tls.is_direct() {
         let mut request = BytesMut::new();
@@ -253,8 +250,4 @@ async fn dial(server: SocketAddr, tls: Option<&Tls>) -> io::Result<Box<dyn Strea
 fn columns(row: &DataRowBody) -> io::Result<String> {
     let values = row.ranges().map(|range| Ok(text(&row.buffer()[range.unwrap_or_default()])));
     Ok(values.collect::<Vec<_>>()?.join("|"))
-}
-
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into_owned()
 }

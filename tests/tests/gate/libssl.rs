@@ -7,7 +7,7 @@ use lab::{
     Lab,
     client::Pool,
     gate::{Gate, GateOptions},
-    postgres::mapped_libssl,
+    libssl::mapped_libssl,
     wait,
     wire::tls::Version,
 };

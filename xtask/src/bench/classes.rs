@@ -6,11 +6,13 @@ mod overload;
 use anyhow::Result;
 use lab::{Lab, gate::GateOptions};
 
+pub use overload::priority;
+
 use super::{Bench, Case, Pair};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        Case::new("class-priority", overload::priority),
+        Case::new("class-priority", priority),
         Case::new("class-three-at-5x", overload::three_classes),
         Case::new("class-quiet-host", overload::quiet_host),
         Case::new("class-elastic-hog", elastic::hog),
@@ -50,7 +52,7 @@ impl Bench<'_> {
     ) -> Result<Vec<Pair<T>>> {
         let rounds = self.rounds(3);
         let mut measure = |side| match side {
-            Side::Baseline => self.lab.database.restart().and_then(|()| run(&mut self.lab, side)),
+            Side::Baseline => self.lab.restart().and_then(|()| run(&mut self.lab, side)),
             Side::Gated => self.with_classes(classes, |lab| run(lab, side)),
         };
         let round = |number| {

@@ -4,13 +4,14 @@ mod beside;
 mod classes;
 mod pools;
 mod row;
+mod servers;
 mod storms;
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
-use lab::{Lab, gate::GateOptions, wire::tls::Version};
+use lab::{Lab, gate::GateOptions, services::Kind, wire::tls::Version};
 
 use row::Row;
 
@@ -30,10 +31,10 @@ pub struct Options {
     /// Pairs of runs, with the gate and without [default: 1 for storms, else 3]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// The length of each run [default: 15 for storms, else 3 to 8]
+    /// The length of each run [default: 10 or 15 for storms, else 3 to 8]
     #[arg(long, value_parser = value_parser!(u64).range(1..))]
     seconds: Option<u64>,
-    /// Log in by SCRAM under this version of TLS, 1.2 or 1.3
+    /// Reach PostgreSQL (by SCRAM) and MariaDB under this version of TLS, 1.2 or 1.3
     #[arg(long, value_name = "VERSION")]
     tls: Option<Version>,
     /// Give the gate a fixed limit
@@ -46,6 +47,8 @@ pub struct Options {
 
 struct Case {
     name: String,
+    /// The servers to gate, in place of PostgreSQL.
+    services: Vec<Kind>,
     measure: Box<Measure>,
 }
 
@@ -56,7 +59,11 @@ impl Case {
         name: impl Into<String>,
         measure: impl Fn(&mut Bench) -> Result<Vec<Row>> + 'static,
     ) -> Self {
-        Self { name: name.into(), measure: Box::new(measure) }
+        Self { name: name.into(), services: Vec::new(), measure: Box::new(measure) }
+    }
+
+    fn on(self, services: impl Into<Vec<Kind>>) -> Self {
+        Self { services: services.into(), ..self }
     }
 }
 
@@ -83,7 +90,7 @@ impl Bench<'_> {
 
     fn without_gate<T>(&mut self, run: impl FnOnce(&Lab) -> Result<T>) -> Result<T> {
         // No backlog or abandoned query of one run may reach into the next.
-        self.lab.database.restart()?;
+        self.lab.restart()?;
         run(&self.lab)
     }
 
@@ -94,9 +101,9 @@ impl Bench<'_> {
                 lab.gate_with(&GateOptions { limit, quiet: !log, ..GateOptions::default() })?;
             let result = run(lab)?;
             // Asking also proves that the daemon lived through the run.
-            let status = gate.status()?;
+            let statuses = gate.statuses()?;
             if log {
-                eprintln!("{status:?}");
+                statuses.iter().for_each(|status| eprintln!("{status:?}"));
             }
             Ok(result)
         })
@@ -120,12 +127,23 @@ fn cases(options: &Options) -> Result<Vec<Case>> {
     let wanted = |case: &Case| {
         options.filters.is_empty() || options.filters.iter().any(|part| case.name.contains(part))
     };
-    let all = [storms::cases(options), pools::cases(), beside::cases(), classes::cases()]
-        .into_iter()
-        .flatten();
+    let all = [
+        storms::cases(options),
+        pools::cases(),
+        beside::cases(),
+        classes::cases(),
+        servers::cases(),
+    ]
+    .into_iter()
+    .flatten();
     let cases: Vec<_> = all.filter(wanted).collect();
     ensure!(!cases.is_empty(), "no case has such a name: see `cargo xtask bench --list`");
     Ok(cases)
+}
+
+/// Whether a case runs on a server other than PostgreSQL.
+pub fn needs_services(options: &Options) -> Result<bool> {
+    Ok(cases(options)?.iter().any(|case| !case.services.is_empty()))
 }
 
 pub fn list(options: &Options) -> Result<()> {
@@ -140,7 +158,7 @@ pub fn run(options: &Options) -> Result<()> {
     let (mut results, mut broken) = (Vec::new(), Vec::new());
     for (case, number) in cases.iter().zip(1..) {
         eprintln!("[{number}/{}] {}", cases.len(), case.name);
-        let lab = options.tls.map_or_else(Lab::start, Lab::encrypted)?;
+        let lab = Lab::serving(&case.services, options.tls)?;
         match (case.measure)(&mut Bench { lab, options }) {
             Ok(rows) => results.push((&*case.name, rows)),
             Err(error) => {

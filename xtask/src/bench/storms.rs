@@ -30,7 +30,9 @@ pub fn cases(options: &Options) -> Vec<Case> {
     for cost in costs.into_iter().filter(|&cost| options.tls.is_none() || cost >= USUAL_COST) {
         for overload in [3.0, 10.0] {
             let name = format!("storm-{cost:?}-{overload}x");
-            cases.push(Case::new(name, move |bench| measure(bench, Storm { cost, overload })));
+            cases.push(Case::new(name, move |bench| {
+                measure(bench, Storm { cost, overload }, storm::SECONDS)
+            }));
         }
     }
     cases
@@ -43,8 +45,10 @@ struct Round {
     refusing_after: Duration,
 }
 
-fn measure(bench: &mut Bench, storm: Storm) -> Result<Vec<Row>> {
-    let rounds = (0..bench.rounds(1)).map(|_| round(bench, storm)).collect::<Result<Vec<_>>>()?;
+pub fn measure(bench: &mut Bench, storm: Storm, seconds: u64) -> Result<Vec<Row>> {
+    let span = bench.span(seconds);
+    let rounds =
+        (0..bench.rounds(1)).map(|_| round(bench, storm, span)).collect::<Result<Vec<_>>>()?;
     let each = |value: fn(&Round) -> f64| rounds.iter().map(value);
     let capacity = rounds[0].capacity;
     let goodput_without = glimpse_without_gate(bench, storm, capacity)?;
@@ -80,8 +84,7 @@ fn measure(bench: &mut Bench, storm: Storm) -> Result<Vec<Row>> {
     ])
 }
 
-fn round(bench: &mut Bench, storm: Storm) -> Result<Round> {
-    let span = bench.span(storm::SECONDS);
+fn round(bench: &mut Bench, storm: Storm, span: Duration) -> Result<Round> {
     let window = storm.window(span)?;
     let capacity = bench.without_gate(|lab| storm.capacity(lab))?;
 

@@ -43,7 +43,7 @@ pub fn priority(bench: &mut Bench) -> Result<Vec<Row>> {
         thread::sleep(2 * WARM_UP);
         let from = Instant::now();
         let new = Load::patient(Arrivals::steady(NEW_PER_SECOND, span), query.clone());
-        let new = lab.as_guest(&mut guest, |lab| new.start(&lab.clients, lab.target()));
+        let new = lab.as_guest(&mut guest, |lab| new.start(&lab.clients, lab.destination()));
         let (new, pooled) = (new.finish()?.total(), pooled.stop_since(from)?);
         busy.abandon()?;
         Ok((pooled, new))

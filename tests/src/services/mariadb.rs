@@ -1,0 +1,96 @@
+//! A throw-away MariaDB, from Debian's binaries.
+
+use std::{path::Path, process::Command, sync::OnceLock};
+
+use anyhow::Result;
+
+use crate::{
+    Lab, libssl,
+    place::{Place, give_to_server},
+    postgres::PASSWORD,
+    process::Run,
+    scope::Scope,
+};
+
+const SERVER: &str = "/usr/sbin/mariadbd";
+pub const PORT: u16 = 3306;
+pub const USER: &str = "lab";
+pub const DATABASE: &str = "lab";
+
+/// Nothing waits for a disk, and a storm with no gate does not get its host blocked.
+const SETTINGS: &str = "
+    --no-defaults --innodb-log-file-size=32M --innodb-flush-method=nosync
+    --innodb-flush-log-at-trx-commit=2 --innodb-doublewrite=0 --innodb-use-native-aio=0
+    --max-connections=1000 --max-connect-errors=1000000
+";
+
+/// Runs its arguments with the file `$0` for `/etc/hosts`.
+const WITH_HOSTS: &str = r#"mount --no-mtab --bind "$0" /etc/hosts && exec "$@""#;
+
+/// Makes the server's files, and returns the command that starts it.
+pub(super) fn prepare(lab: &Lab, place: &Place, libraries: &Path) -> Result<Command> {
+    let data = lab.dir().join("mariadb");
+    Command::new("cp").arg("-a").arg(template(place)?).arg(&data).run()?;
+    libssl::copy_for(Path::new(SERVER), libraries)?;
+    let accounts = format!(
+        "CREATE DATABASE IF NOT EXISTS {DATABASE};
+        CREATE USER IF NOT EXISTS {USER} IDENTIFIED BY '{PASSWORD}';
+        GRANT ALL ON *.* TO {USER};\n"
+    );
+
+    // The server counts a host's errors only if its address has a name.
+    let names = (1..=254).map(|number| format!("192.0.2.{number} host-{number}\n"));
+    let server = place.unprivileged(SERVER)?;
+    let mut command = place.command("unshare");
+    command
+        .current_dir("/")
+        .args(["--mount", "sh", "-c", WITH_HOSTS])
+        .arg(lab.write_file("hosts", &String::from_iter(names))?)
+        .arg(server.get_program())
+        .args(server.get_args())
+        .args(SETTINGS.split_whitespace())
+        .args(["--socket=socket", "--log-bin=binlog", "--server-id=1", &format!("--port={PORT}")])
+        .arg(format!("--datadir={}", data.display()))
+        .arg(format!("--tmpdir={}", data.display()))
+        .arg(format!("--init-file={}", lab.write_file("accounts.sql", &accounts)?.display()));
+    if let Some(version) = lab.database.tls() {
+        let certificates = lab.database.certificates()?;
+        command.args([
+            format!("--tls-version={}", version.name()),
+            format!("--ssl-cert={}", certificates.server.display()),
+            format!("--ssl-key={}", certificates.server_key.display()),
+            "--require-secure-transport".into(),
+        ]);
+    }
+    Ok(command)
+}
+
+/// Fresh system tables, made once for all the labs of this process.
+fn template(place: &Place) -> Result<&'static Path> {
+    static TEMPLATE: OnceLock<Scope> = OnceLock::new();
+    if let Some(made) = TEMPLATE.get() {
+        return Ok(made.dir());
+    }
+    let scope = Scope::new()?;
+    give_to_server(scope.dir())?;
+    place
+        .unprivileged("mariadb-install-db")?
+        .args(SETTINGS.split_whitespace())
+        .args(["--skip-test-db", "--skip-name-resolve"])
+        .arg(format!("--datadir={}", scope.dir().display()))
+        .run()?;
+    Ok(TEMPLATE.get_or_init(|| scope).dir())
+}
+
+impl Lab {
+    /// One of MariaDB's client programs, set to reach it from the clients' host.
+    pub fn mariadb_tool(&self, name: &str) -> Command {
+        let mut command = self.client_program(name);
+        command
+            .args(["--no-defaults", &format!("--user={USER}"), &format!("--port={PORT}")])
+            .arg(format!("--host={}", self.address.ip()))
+            .arg(if self.database.tls().is_some() { "--ssl" } else { "--skip-ssl" })
+            .env("MYSQL_PWD", PASSWORD);
+        command
+    }
+}

@@ -1,0 +1,150 @@
+//! A client's side of MySQL's protocol: `mysql_native_password`, and queries as text.
+
+use std::{io, net::SocketAddr};
+
+use bytes::{Buf, BufMut, Bytes};
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+
+use super::{
+    Refusal, tcp, text,
+    tls::{Stream, Tls},
+};
+
+const OK: u8 = 0x00;
+const NULL: u8 = 0xfb;
+const EOF: u8 = 0xfe;
+const ERR: u8 = 0xff;
+
+const QUIT: u8 = 0x01;
+const QUERY: u8 = 0x03;
+
+const WITH_DATABASE: u32 = 1 << 3;
+const PROTOCOL_41: u32 = 1 << 9;
+const SSL: u32 = 1 << 11;
+const TRANSACTIONS: u32 = 1 << 13;
+const SECURE_CONNECTION: u32 = 1 << 15;
+
+const UTF8MB4: u8 = 45;
+const LARGEST_PACKET: u32 = 0xff_ffff;
+const TOO_MANY_CONNECTIONS: u16 = 1040;
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub address: SocketAddr,
+    pub user: String,
+    /// Either of these may be empty.
+    pub database: String,
+    pub password: String,
+    pub tls: Option<Tls>,
+}
+
+pub struct Connection {
+    stream: BufReader<Box<dyn Stream>>,
+}
+
+impl Connection {
+    pub async fn open(target: &Target) -> io::Result<Self> {
+        let mut socket = tcp::dial(target.address).await?;
+        let greeting = receive(&mut socket).await?;
+        let salt =
+            salt(&greeting).ok_or_else(|| io::Error::other("the greeting is not MySQL's"))?;
+
+        let mut login = Vec::new();
+        let encryption = if target.tls.is_some() { SSL } else { 0 };
+        login.put_u32_le(
+            WITH_DATABASE | PROTOCOL_41 | TRANSACTIONS | SECURE_CONNECTION | encryption,
+        );
+        login.put_u32_le(LARGEST_PACKET);
+        login.put_u8(UTF8MB4);
+        login.put_bytes(0, 23);
+        let (stream, sequence): (Box<dyn Stream>, _) = match &target.tls {
+            Some(tls) => {
+                send(&mut socket, 1, &login).await?;
+                (Box::new(tls.handshake(socket).await?), 2)
+            }
+            None => (Box::new(socket), 1),
+        };
+
+        let proof = proof(&target.password, &salt);
+        let (user, database) = (target.user.as_bytes(), target.database.as_bytes());
+        login.extend([user, &[0, proof.len() as u8], &proof, database, &[0]].concat());
+        let mut stream = BufReader::new(stream);
+        send(&mut stream, sequence, &login).await?;
+        match receive(&mut stream).await?.first() {
+            Some(&OK) => Ok(Self { stream }),
+            _ => Err(io::Error::other("only mysql_native_password is spoken")),
+        }
+    }
+
+    /// Returns the rows, with `|` between columns.
+    pub async fn ask(&mut self, sql: &str) -> io::Result<Vec<String>> {
+        send(&mut self.stream, 0, &[&[QUERY], sql.as_bytes()].concat()).await?;
+        if receive(&mut self.stream).await?.first() == Some(&OK) {
+            return Ok(Vec::new());
+        }
+        let _columns = self.until_eof().await?;
+        self.until_eof().await?.into_iter().map(row).collect()
+    }
+
+    pub async fn close(mut self) -> io::Result<()> {
+        send(&mut self.stream, 0, &[QUIT]).await
+    }
+
+    async fn until_eof(&mut self) -> io::Result<Vec<Bytes>> {
+        let mut packets = Vec::new();
+        loop {
+            match receive(&mut self.stream).await? {
+                packet if matches!(*packet, [EOF, _, _, _, _]) => return Ok(packets),
+                packet => packets.push(packet),
+            }
+        }
+    }
+}
+
+async fn send(stream: &mut (impl AsyncWrite + Unpin), sequence: u8, body: &[u8]) -> io::Result<()> {
+    let [low, middle, high, ..] = body.len().to_le_bytes();
+    stream.write_all(&[&[low, middle, high, sequence], body].concat()).await?;
+    stream.flush().await
+}
+
+/// An ERR packet becomes the error.
+async fn receive(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Bytes> {
+    let mut body = vec![0; (stream.read_u32_le().await? & LARGEST_PACKET) as usize];
+    stream.read_exact(&mut body).await?;
+    let [ERR, low, high, ref message @ ..] = body[..] else { return Ok(body.into()) };
+    let code = u16::from_le_bytes([low, high]);
+    let said = format!("ERROR {code}: {}", text(message));
+    Err(if code == TOO_MANY_CONNECTIONS { Refusal::error(said) } else { io::Error::other(said) })
+}
+
+/// It comes in two parts, at fixed distances from the end of the server's version.
+fn salt(greeting: &[u8]) -> Option<Vec<u8>> {
+    let rest = &greeting[greeting.iter().position(|&byte| byte == 0)? + 1..];
+    Some([rest.get(4..12)?, rest.get(31..43)?].concat())
+}
+
+fn proof(password: &str, salt: &[u8]) -> Vec<u8> {
+    if password.is_empty() {
+        return Vec::new();
+    }
+    let sha1 = |bytes: &[u8]| digest(&SHA1_FOR_LEGACY_USE_ONLY, bytes).as_ref().to_vec();
+    let hash = sha1(password.as_bytes());
+    let mask = sha1(&[salt, &sha1(&hash)].concat());
+    hash.iter().zip(mask).map(|(byte, mask)| byte ^ mask).collect()
+}
+
+fn row(mut packet: Bytes) -> io::Result<String> {
+    let mut values = Vec::new();
+    while packet.has_remaining() {
+        let length = match packet.get_u8() {
+            NULL => 0,
+            0xfc => packet.try_get_uint_le(2)?,
+            0xfd => packet.try_get_uint_le(3)?,
+            short => short.into(),
+        } as usize;
+        values.push(text(packet.get(..length).ok_or(io::ErrorKind::InvalidData)?));
+        packet.advance(length);
+    }
+    Ok(values.join("|"))
+}
