@@ -8,9 +8,7 @@ use crate::{origin::Origin, record::RecordId};
 pub struct Settings {
     /// A cgroup can span network namespaces, and the port is gated in this one only.
     pub netns_cookie: u64,
-    pub port: u32,
-    /// A [`Protocol`](crate::wire::Protocol).
-    pub protocol: u32,
+    pub port: u64,
     pub offsets: Offsets,
 }
 

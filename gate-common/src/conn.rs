@@ -13,7 +13,7 @@ use crate::{
     stats::{FailOpen, Stats},
     table::{Entry, Table},
     time::Nanos,
-    wire::{Payload, Reader, Status, is_goodbye, tls},
+    wire::{Payload, Reader, Status, tls},
     word::Word,
 };
 
@@ -88,6 +88,8 @@ pub struct Conn {
     accepted: bool,
     /// No longer a newcomer.
     settled: bool,
+    /// Settled, in a protocol that tells nothing more. Its segments are only counted.
+    opaque: bool,
 }
 
 impl Conn {
@@ -156,6 +158,10 @@ impl Conn {
         packet: &(impl Packet + ?Sized),
         env: &impl Env,
     ) -> Action {
+        if self.opaque {
+            env.stats().requests.add(1);
+            return Action::Pass;
+        }
         let entry = self.entry(env.table());
         if let Some(entry) =
             entry.filter(|entry| matches!(entry.state(), State::Waiting | State::Granted))
@@ -178,12 +184,16 @@ impl Conn {
             return Action::Pass;
         }
         let request = Payload::of(packet, segment);
-        if self.answers == 0 && self.reader.hear(&request) && env.table().has_waiting_requests() {
+        let protocol = env.table().protocol();
+        if self.answers == 0
+            && protocol.hear(&mut self.reader, &request)
+            && env.table().has_waiting_requests()
+        {
             self.release(env);
             self.expected = segment.seq;
             return Action::Defer;
         }
-        let goodbye = from_idle && is_goodbye(&request, self.tls);
+        let goodbye = from_idle && protocol.is_goodbye(&request, self.tls);
         if !goodbye {
             self.count_request(from_idle, tls::is_record(&request), env);
         }
@@ -220,7 +230,10 @@ impl Conn {
         if encrypted {
             stats.tls_turns.add(1);
         }
-        if from_idle || (encrypted && env.table().is_probe_resting()) {
+        if from_idle
+            || !env.table().protocol().parks_requests()
+            || (encrypted && env.table().is_probe_resting())
+        {
             stats.requests.add(1);
         } else if self.answers == 0 && !self.is_newcomer(env) {
             stats.requests.add(1);
@@ -249,9 +262,9 @@ impl Conn {
         true
     }
 
-    /// Whether the server is sending some of these bytes for the first time.
+    /// Whether some of these bytes are being sent for the first time, and could matter.
     pub fn is_new(&self, reply: &Segment) -> bool {
-        reply.end().is_after(self.sent)
+        !self.opaque && reply.end().is_after(self.sent)
     }
 
     /// The backend that wrote the reply which `task` is sending.
@@ -262,10 +275,8 @@ impl Conn {
     /// The server sent new data. True if the daemon must be woken.
     pub fn reply(&mut self, segment: &Segment, status: Status, task: Task, env: &impl Env) -> bool {
         self.sent = segment.end();
-        if !self.accepted {
-            // A server need not ask who its client is, and then this is the first sign of life.
-            self.accepted = true;
-            env.table().answered();
+        if !self.settled && self.meter.pid().is_none() {
+            env.table().greeted(env.now());
         }
         let was_idle = self.is(Turn::Idle);
         self.meter.sent(task, !self.is(Turn::Server));
@@ -284,6 +295,14 @@ impl Conn {
         }
         if status == Status::Replicating {
             self.announce_at = self.announce_at.max(Nanos(1));
+        }
+        if status == Status::Answered {
+            self.answers = 2;
+            self.opaque = !self.is_newcomer(env);
+        }
+        if matches!(status, Status::Answered | Status::Failed) {
+            self.turn.set(Turn::Server as u64);
+            return self.rest(entry, env);
         }
         if status != Status::Idle {
             self.turn.set(Turn::Server as u64);
@@ -316,6 +335,11 @@ impl Conn {
         }
         self.expected = segment.ack;
         self.turn.set(Turn::Idle as u64);
+        self.rest(entry, env)
+    }
+
+    /// The server has nothing left to do. Only a newcomer keeps its slot.
+    fn rest(&mut self, entry: Option<Entry>, env: &impl Env) -> bool {
         match entry {
             Some(entry) if entry.state() == State::Holding && self.is_newcomer(env) => {
                 entry.record.touch(Awaits::Client, env.now());

@@ -98,6 +98,12 @@ pub enum Awaits {
     Server { pid: Option<u32> },
 }
 
+impl Awaits {
+    pub fn pid(self) -> Option<u32> {
+        if let Self::Server { pid } = self { pid } else { None }
+    }
+}
+
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Record {
@@ -107,6 +113,8 @@ pub struct Record {
     awaits: Word,
     /// A new connection's initial sequence number, which tells its SYN from the tuple's next one.
     pub syn_seq: Word,
+    /// When the daemon last asked whether its backend sleeps.
+    pub checked: Word,
 }
 
 const CLIENT: u64 = u64::MAX;

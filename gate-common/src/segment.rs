@@ -107,7 +107,17 @@ impl Segment {
         byte.0.wrapping_sub(self.seq.0) < self.len
     }
 
-    /// The tuple of a segment that a client sent. In a reply, the two addresses change places.
+    /// The tuple of a segment that the server sent.
+    pub fn reply_tuple(&self, packet: &(impl Packet + ?Sized)) -> Option<Tuple> {
+        let Tuple { client: server, server: client, .. } = self.tuple(packet)?;
+        Some(Tuple {
+            client,
+            server,
+            client_port: u16::from_be_bytes(packet.read(self.tcp_at + 2)?).into(),
+        })
+    }
+
+    /// The tuple of a segment that a client sent.
     pub fn tuple(&self, packet: &(impl Packet + ?Sized)) -> Option<Tuple> {
         let client_port = u16::from_be_bytes(packet.read(self.tcp_at)?).into();
         let (client, server) = match packet.read::<1>(0)?[0] >> 4 {

@@ -10,6 +10,7 @@ use crate::{
     slots::{Lane, Slots},
     stats::{Stats, opaque},
     time::Nanos,
+    wire::Protocol,
     word::Word,
 };
 
@@ -29,6 +30,8 @@ pub const STEER_FOR: Nanos = Nanos::millis(1_500);
 pub struct Table {
     heartbeat: Word,
     unanswered_since: Word,
+    last_greeting: Word,
+    protocol: Word,
     declines_tls: Word,
     probe_resting: Word,
     treatments: [Word; CLASSES],
@@ -72,12 +75,30 @@ impl Table {
         self.unanswered_since.set(0);
     }
 
+    /// Notes the database's first words on a new connection.
+    pub fn greeted(&self, now: Nanos) {
+        self.answered();
+        self.last_greeting.set(now.0);
+    }
+
+    pub fn since_greeting(&self, now: Nanos) -> Nanos {
+        now.since(Nanos(self.last_greeting.get()))
+    }
+
     /// How long the database has left every new connection unanswered.
     pub fn silence(&self, now: Nanos) -> Nanos {
         match self.unanswered_since.get() {
             0 => Nanos(0),
             since => now.since(Nanos(since)),
         }
+    }
+
+    pub fn set_protocol(&self, protocol: Protocol) {
+        self.protocol.set(protocol as u64);
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        Protocol::from_number(self.protocol.get())
     }
 
     /// Notes the database's answer to a client that asked for TLS.

@@ -14,7 +14,7 @@ use gate_common::{
 
 use crate::{
     env::Kernel,
-    maps::{HANDSHAKES, setting},
+    maps::{HANDSHAKES, port},
     origin,
     park::claim,
     socket::{PASS, Socket, address},
@@ -22,7 +22,7 @@ use crate::{
 
 #[sock_ops]
 pub fn established(ctx: SockOpsContext) -> u32 {
-    if ctx.op() == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB && ctx.local_port() == setting(|s| &s.port) {
+    if ctx.op() == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB && ctx.local_port() == port() {
         establish(&ctx);
     }
     PASS as u32
@@ -67,6 +67,10 @@ fn establish(ctx: &SockOpsContext) -> Option<()> {
         entry.record.touch(awaits, now);
         conn.set_record(entry.id);
     } else {
+        // A SYN that the client repeated may still be parked.
+        if let Some(entry) = known {
+            entry.shift(State::Free);
+        }
         // Its slot lapsed during a slow handshake, or it was never given one.
         let entry = claim(&kernel, Lane::Newcomers, conn.hint(), awaits)?;
         entry.shift(State::Holding);

@@ -2,6 +2,7 @@
 
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
 use gate_common::{
+    conn::Env,
     segment::Segment,
     wire::{Payload, Reader, Status, tls::Overhead},
 };
@@ -23,14 +24,14 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
     let socket = Socket::gated(ctx)?;
     let skb = Skb(ctx);
     let segment = Segment::parse(&skb).filter(|segment| segment.len > 0)?;
-    let (payload, task) = (Payload::of(&skb, &segment), current_task());
+    let (payload, task, kernel) = (Payload::of(&skb, &segment), current_task(), Kernel::get()?);
     let known = socket.conn();
     let (mut reader, writer) = match &known {
         Some(conn) if conn.is_new(&segment) => (conn.reader, conn.writer(task)),
         Some(_) => return None,
         None => (Reader::default(), task.pid),
     };
-    let on_wire = reader.read(&payload);
+    let on_wire = kernel.table().protocol().read(&mut reader, &payload);
     let encrypted =
         if on_wire == Status::Other && segment.ends_write() { take_write(writer) } else { None };
     let status = encrypted.map_or(on_wire, |write| write.status);
@@ -41,7 +42,7 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
             && socket.is_in_namespace() =>
         {
             let conn = socket.new_conn()?;
-            conn.adopt(origin::by_address(segment.tuple(&skb)?.server), &segment);
+            conn.adopt(origin::of_old(&skb, &segment.reply_tuple(&skb)?), &segment);
             conn
         }
         None => return None,
@@ -50,7 +51,6 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
     if let Some(write) = encrypted.filter(|_| conn.tls.is_none()) {
         conn.tls = Overhead::of(segment.len, write.len);
     }
-    let kernel = Kernel::get()?;
     let wake = conn.reply(&segment, status, task, &kernel);
     announce_if_replica(conn, &kernel);
     wake.then(wake_daemon)

@@ -12,7 +12,7 @@ use gate_common::{
 
 use crate::{
     env::Kernel,
-    maps::{HANDSHAKES, REFUSERS, setting},
+    maps::{HANDSHAKES, REFUSERS, port},
     socket::{AF_INET, address},
 };
 
@@ -28,7 +28,7 @@ fn steer(ctx: &SkLookupContext) -> Option<()> {
     let raw = ctx.lookup;
     // SAFETY: these are the fields of the program's context.
     let (family, tuple) = unsafe {
-        if (*raw).local_port != setting(|s| &s.port) || (*raw).protocol != IPPROTO_TCP {
+        if (*raw).local_port != port() || (*raw).protocol != IPPROTO_TCP {
             return None;
         }
         let family = (*raw).family;

@@ -18,7 +18,6 @@ use gate_common::{
 static SETTINGS: Settings = Settings {
     netns_cookie: 0,
     port: 0,
-    protocol: 0,
     offsets: Offsets { task_pid: 0, task_cpu_time: 0, sock_net: 0, net_cookie: 0 },
 };
 
@@ -26,6 +25,10 @@ static SETTINGS: Settings = Settings {
 pub fn setting<T: Copy>(field: impl FnOnce(&Settings) -> &T) -> T {
     // SAFETY: a reference is valid for reads. It is volatile because the loader rewrites it.
     unsafe { core::ptr::read_volatile(field(&SETTINGS)) }
+}
+
+pub fn port() -> u32 {
+    setting(|s| &s.port) as u32
 }
 
 #[map]

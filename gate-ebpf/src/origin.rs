@@ -2,10 +2,10 @@
 //! class's cgroups tags the SYNs that leave them.
 
 use aya_ebpf::{
-    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_SYN_SENT, bpf_sock_tuple},
+    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock_tuple},
     helpers::{
-        bpf_sk_cgroup_id, bpf_sk_lookup_tcp, bpf_sk_release, bpf_skb_ancestor_cgroup_id,
-        bpf_skb_cgroup_id,
+        bpf_sk_ancestor_cgroup_id, bpf_sk_cgroup_id, bpf_sk_lookup_tcp, bpf_sk_release,
+        bpf_skb_ancestor_cgroup_id, bpf_skb_cgroup_id,
     },
     macros::{cgroup_skb, map},
     maps::{LruHashMap, lpm_trie::Key},
@@ -17,7 +17,7 @@ use gate_common::{
 };
 
 use crate::{
-    maps::{CLASS_CGROUPS, CLASS_NETWORKS, setting},
+    maps::{CLASS_CGROUPS, CLASS_NETWORKS, port},
     socket::{PASS, Skb},
 };
 
@@ -30,6 +30,29 @@ struct Tag {
     class: u64,
 }
 
+impl Tag {
+    const NONE: Self = Self { cgroup: 0, class: Match::NONE.0 as u64 };
+
+    fn new(cgroup: u64, ancestor: impl Fn(i32) -> u64) -> Self {
+        let mut class = Match::NONE;
+        for id in (1..DEEPEST_CGROUP).map(ancestor).take_while(|&id| id != 0) {
+            // SAFETY: the value is copied at once.
+            class = unsafe { CLASS_CGROUPS.get(id) }.map_or(class, |&found| class.min(found));
+        }
+        Self { cgroup, class: class.0.into() }
+    }
+
+    fn origin(self, address: [u8; 16]) -> Origin {
+        let by_address = CLASS_NETWORKS.get(Key::new(128, address)).copied().unwrap_or(Match::NONE);
+        let client = if self.cgroup == 0 {
+            ClientId::of_address(address)
+        } else {
+            ClientId::of_cgroup(self.cgroup)
+        };
+        Origin::new(client, by_address.min(Match(self.class as u32)).class())
+    }
+}
+
 /// By initial sequence number, which NAT on the way from a container leaves alone.
 #[map]
 static TAGS: LruHashMap<Seq, Tag> = LruHashMap::with_max_entries(4096, 0);
@@ -37,41 +60,30 @@ static TAGS: LruHashMap<Seq, Tag> = LruHashMap::with_max_entries(4096, 0);
 #[cgroup_skb(egress)]
 pub fn tag(ctx: SkBuffContext) -> i32 {
     if let Some(syn) = Segment::parse(&Skb(&ctx)).filter(Segment::is_syn) {
-        let (skb, mut class) = (ctx.skb.skb, Match::NONE);
-        for level in 0..DEEPEST_CGROUP {
-            // SAFETY: `skb` is the context, and the map's value is copied at once.
-            let found = unsafe { CLASS_CGROUPS.get(bpf_skb_ancestor_cgroup_id(skb, level)) };
-            class = found.map_or(class, |&found| class.min(found));
-        }
+        let skb = ctx.skb.skb;
         // SAFETY: `skb` is the context.
-        let _ = TAGS.insert(
-            syn.seq,
-            Tag { cgroup: unsafe { bpf_skb_cgroup_id(skb) }, class: class.0.into() },
-            0,
-        );
+        let tag = unsafe {
+            Tag::new(bpf_skb_cgroup_id(skb), |level| bpf_skb_ancestor_cgroup_id(skb, level))
+        };
+        let _ = TAGS.insert(syn.seq, tag, 0);
     }
     PASS
 }
 
-fn match_address(address: [u8; 16]) -> Match {
-    CLASS_NETWORKS.get(Key::new(128, address)).copied().unwrap_or(Match::NONE)
-}
-
-/// For a connection whose SYN the gate has not seen.
 pub fn by_address(address: [u8; 16]) -> Origin {
-    Origin::new(ClientId::of_address(address), match_address(address).class())
+    Tag::NONE.origin(address)
 }
 
 pub fn of_syn(skb: &Skb, syn: &Segment, tuple: &Tuple) -> Origin {
     // SAFETY: the value is copied at once.
-    let tag = unsafe { TAGS.get(syn.seq) }.copied();
-    let class =
-        match_address(tuple.client).min(tag.map_or(Match::NONE, |tag| Match(tag.class as u32)));
-    let cgroup = tag.map(|tag| tag.cgroup).or_else(|| local_cgroup(skb, tuple));
-    Origin::new(
-        cgroup.map_or(ClientId::of_address(tuple.client), ClientId::of_cgroup),
-        class.class(),
-    )
+    unsafe { TAGS.get(syn.seq) }
+        .map_or_else(|| local_peer(skb, tuple), |tag| *tag)
+        .origin(tuple.client)
+}
+
+/// For a connection that is older than the gate.
+pub fn of_old(skb: &Skb, tuple: &Tuple) -> Origin {
+    local_peer(skb, tuple).origin(tuple.client)
 }
 
 /// A `bpf_sock_tuple` for IPv6.
@@ -83,8 +95,8 @@ struct Lookup {
 }
 
 /// The cgroup of the client's socket, if that is in this network namespace.
-fn local_cgroup(skb: &Skb, tuple: &Tuple) -> Option<u64> {
-    let ports = [setting(|s| &s.port), tuple.client_port].map(|port| (port as u16).to_be_bytes());
+fn local_peer(skb: &Skb, tuple: &Tuple) -> Tag {
+    let ports = [port(), tuple.client_port].map(|port| (port as u16).to_be_bytes());
     let mut lookup = Lookup { from: tuple.server, to: tuple.client, ports };
     let is_v4 = u128::from_be_bytes(tuple.client) >> 32 == 0xffff;
     // SAFETY: the tuple is as large as its size says, and the socket is released before the end.
@@ -100,10 +112,16 @@ fn local_cgroup(skb: &Skb, tuple: &Tuple) -> Option<u64> {
             find((&raw mut lookup).cast(), size_of::<Lookup>() as u32)
         };
         if socket.is_null() {
-            return None;
+            return Tag::NONE;
         }
-        let cgroup = ((*socket).state == BPF_TCP_SYN_SENT).then(|| bpf_sk_cgroup_id(socket.cast()));
+        let tag = if (*socket).state == BPF_TCP_LISTEN {
+            Tag::NONE
+        } else {
+            Tag::new(bpf_sk_cgroup_id(socket.cast()), |level| {
+                bpf_sk_ancestor_cgroup_id(socket.cast(), level)
+            })
+        };
         bpf_sk_release(socket.cast());
-        cgroup
+        tag
     }
 }

@@ -14,7 +14,7 @@ use gate_common::{
 
 use crate::{
     env::field,
-    maps::{CONNS, setting},
+    maps::{CONNS, port, setting},
 };
 
 pub const AF_INET: u32 = 2;
@@ -38,7 +38,7 @@ impl Socket {
         // SAFETY: the context is valid, and so is its socket if it has one.
         unsafe {
             let socket = Self::new((*ctx.skb.skb).__bindgen_anon_2.sk)?;
-            ((*socket.0).src_port == setting(|s| &s.port)).then_some(socket)
+            ((*socket.0).src_port == port()).then_some(socket)
         }
     }
 

@@ -10,11 +10,12 @@ use aya_ebpf::{
     programs::ProbeContext,
 };
 use gate_common::{
+    conn::Env,
     segment::Packet,
     wire::{MARGIN, Payload, Reader, Status},
 };
 
-use crate::env::in_database;
+use crate::env::{Kernel, in_database};
 
 const BACKENDS: u32 = 1 << 16;
 
@@ -72,11 +73,10 @@ fn classify(ctx: &ProbeContext) -> Option<()> {
     let pid = bpf_get_current_pid_tgid() as u32;
     let slot = slot(pid).filter(|_| len > 0)?;
     let mut reader = if slot.pid == pid { slot.reader } else { Reader::default() };
-    let status = reader.read(&Payload {
-        packet: &Buffer(buffer.wrapping_sub(MARGIN as usize)),
-        at: MARGIN,
-        len,
-    });
+    let status = Kernel::get()?.table().protocol().read(
+        &mut reader,
+        &Payload { packet: &Buffer(buffer.wrapping_sub(MARGIN as usize)), at: MARGIN, len },
+    );
     *slot = Write { pid, len, status, reader };
     Some(())
 }

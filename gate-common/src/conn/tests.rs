@@ -321,3 +321,15 @@ fn a_far_shorter_request_and_a_light_session_go_first() {
     session.pass_time(Nanos::millis(10));
     assert_eq!((session.query(cost), session.conn.lane), (Action::Count, Lane::Short));
 }
+
+#[test]
+fn a_protocol_that_tells_nothing_is_gated_only_while_it_is_new() {
+    let mut session = Session::connect();
+    session.send();
+    session.answer(COSTLY, Status::Answered);
+    assert_eq!(session.entry().unwrap().record.awaits(), Awaits::Client);
+    session.pass_time(NEW_FOR);
+    session.send();
+    session.answer(COSTLY, Status::Answered);
+    assert_eq!((session.send(), session.state()), (Action::Pass, None));
+}

@@ -1,14 +1,115 @@
 //! What the gate knows of each protocol: is this reply idle, and how is a client refused?
 
+pub mod http;
+pub mod mysql;
 pub mod postgres;
+pub mod redis;
+pub mod tcp;
 pub mod tls;
 
 use crate::segment::{Packet, Segment};
 
+/// One protocol. To add another, implement this in a file of its own and list it below.
+pub trait Wire {
+    const FACTS: Facts;
+
+    /// Takes the next bytes that the server sent.
+    fn read(_reader: &mut Reader, _reply: &Payload<impl Packet + ?Sized>) -> Status {
+        Status::Answered
+    }
+
+    /// Takes bytes that the client sent before it had logged in. True if they cancel a request.
+    fn hear(_reader: &mut Reader, _request: &Payload<impl Packet + ?Sized>) -> bool {
+        false
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Facts {
+    pub name: &'static str,
+    /// The names of the processes that are known to speak it.
+    pub servers: &'static [&'static str],
+    /// Its servers do their work on one thread, however many CPUs they may use.
+    pub single_threaded: bool,
+    /// How a client ends its session. Only a protocol whose requests can be parked needs one.
+    pub goodbye: Option<[u8; 5]>,
+    pub refusal: Refusal,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-pub enum Protocol {
-    Postgres,
+pub enum Refusal {
+    Reset,
+    AtOnce(&'static [u8]),
+    /// Once the client has spoken, and not in TLS.
+    InReply(&'static [u8]),
+    /// PostgreSQL's clients must first be talked through their encryption.
+    Negotiated,
+}
+
+macro_rules! protocols {
+    ($first:ident: $first_wire:ty, $($protocol:ident: $wire:ty),*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Protocol {
+            $first,
+            $($protocol),*
+        }
+
+        impl Protocol {
+            pub const ALL: &[Self] = &[Self::$first, $(Self::$protocol),*];
+
+            pub(crate) fn from_number(number: u64) -> Self {
+                $(if number == Self::$protocol as u64 {
+                    return Self::$protocol;
+                })*
+                Self::$first
+            }
+        }
+
+        protocols!(@dispatch $first: $first_wire, $($protocol: $wire),*);
+    };
+    (@dispatch $($protocol:ident: $wire:ty),*) => {
+        impl Protocol {
+            pub fn facts(self) -> Facts {
+                match self {
+                    $(Self::$protocol => <$wire>::FACTS),*
+                }
+            }
+
+            pub fn read(self, reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -> Status {
+                match self {
+                    $(Self::$protocol => <$wire>::read(reader, reply)),*
+                }
+            }
+
+            pub fn hear(self, reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
+                match self {
+                    $(Self::$protocol => <$wire>::hear(reader, request)),*
+                }
+            }
+
+            /// Whether a request only ends the session. That frees a backend, so it never waits.
+            pub fn is_goodbye(self, request: &Payload<impl Packet + ?Sized>, tls: Option<tls::Overhead>) -> bool {
+                if let Some(overhead) = tls {
+                    return overhead.is_record_of(5, request);
+                }
+                request.len == 5 && match self {
+                    $(Self::$protocol => <$wire>::FACTS.goodbye.is_some_and(|goodbye| request.head() == Some(goodbye))),*
+                }
+            }
+        }
+    };
+}
+
+protocols!(Postgres: postgres::Postgres, Mysql: mysql::Mysql, Redis: redis::Redis, Http: http::Http, Tcp: tcp::Tcp);
+
+impl Protocol {
+    pub fn of_server(process_name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|protocol| protocol.facts().servers.contains(&process_name))
+    }
+
+    pub fn parks_requests(self) -> bool {
+        self.facts().goodbye.is_some()
+    }
 }
 
 /// Where the server stands at the end of some reply bytes.
@@ -19,6 +120,10 @@ pub enum Status {
     Other,
     /// It has answered, and the session is outside a transaction.
     Idle,
+    /// It has answered, but may be in a transaction. The slot is freed, and the next request passes.
+    Failed,
+    /// It has said something, in a protocol that tells nothing of the session.
+    Answered,
     /// It is streaming changes to a replica.
     Replicating,
     /// It has answered a client that asked for TLS.
@@ -45,6 +150,10 @@ impl<'p, P: Packet + ?Sized> Payload<'p, P> {
         if self.len < N as u32 { None } else { self.packet.read(self.at) }
     }
 
+    fn byte(&self, offset: u32) -> Option<u8> {
+        if offset < self.len { self.packet.read(self.at + offset).map(|[byte]| byte) } else { None }
+    }
+
     fn tail<const N: usize>(&self) -> Option<[u8; N]> {
         const { assert!(N as u32 <= MARGIN) };
         self.packet.read(self.at + self.len - N as u32)
@@ -55,26 +164,6 @@ impl<'p, P: Packet + ?Sized> Payload<'p, P> {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(transparent)]
 pub struct Reader(u8);
-
-impl Reader {
-    /// Takes the next bytes that the server sent.
-    pub fn read(&mut self, reply: &Payload<impl Packet + ?Sized>) -> Status {
-        postgres::read(self, reply)
-    }
-
-    /// Takes bytes that the client sent before it had logged in. True if they cancel a request.
-    pub fn hear(&mut self, request: &Payload<impl Packet + ?Sized>) -> bool {
-        postgres::hear(self, request)
-    }
-}
-
-/// Whether a request only ends the session. That frees a backend, so it never waits.
-pub fn is_goodbye(request: &Payload<impl Packet + ?Sized>, tls: Option<tls::Overhead>) -> bool {
-    match tls {
-        Some(overhead) => overhead.is_record_of(postgres::GOODBYE.len() as u32, request),
-        None => request.len == 5 && request.head() == Some(postgres::GOODBYE),
-    }
-}
 
 #[cfg(test)]
 impl Payload<'_, [u8]> {

@@ -1,12 +1,10 @@
 //! PostgreSQL's frontend/backend protocol, version 3.
 
-use super::{Payload, Reader, Status};
+use super::{Facts, Payload, Reader, Refusal, Status, Wire};
 use crate::segment::Packet;
 
 /// ReadyForQuery, outside a transaction.
 const IDLE: [u8; 6] = *b"Z\0\0\0\x05I";
-/// Terminate.
-pub(super) const GOODBYE: [u8; 5] = *b"X\0\0\0\x04";
 /// A reader's state between an SSLRequest and its answer.
 const ASKED_FOR_TLS: u8 = u8::MAX;
 
@@ -14,24 +12,49 @@ const ASKED_FOR_TLS: u8 = u8::MAX;
 pub const REFUSAL: &[u8] =
     b"E\0\0\0\x4dSFATAL\0VFATAL\0C53300\0Mdbweir: the server is overloaded, try again later\0\0";
 
-/// The server flushes after ReadyForQuery, so it is the end of a segment, or of two if a buffer
-/// filled up within it. The reader counts how many of its bytes the stream now ends with.
-pub(super) fn read(reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -> Status {
-    if reader.0 == ASKED_FOR_TLS {
-        reader.0 = 0;
-        return if reply.head() == Some(*b"N") { Status::DeclinesTls } else { Status::AcceptsTls };
+pub struct Postgres;
+
+impl Wire for Postgres {
+    const FACTS: Facts = Facts {
+        name: "postgres",
+        servers: &["postgres", "postmaster"],
+        single_threaded: false,
+        goodbye: Some(*b"X\0\0\0\x04"),
+        refusal: Refusal::Negotiated,
+    };
+
+    /// The server flushes after ReadyForQuery, so it is the end of a segment, or of two if a buffer
+    /// filled up within it. The reader counts how many of its bytes the stream now ends with.
+    fn read(reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -> Status {
+        if reader.0 == ASKED_FOR_TLS {
+            reader.0 = 0;
+            return if reply.head() == Some(*b"N") {
+                Status::DeclinesTls
+            } else {
+                Status::AcceptsTls
+            };
+        }
+        let len = reply.len.min(6);
+        let Some(tail) = reply.tail::<6>() else { return Status::Other };
+        let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
+        let prefix = |bytes: u32| number(IDLE) >> (48 - 8 * bytes);
+        let last = |value: u64, bytes: u32| value & ((1 << (8 * bytes)) - 1);
+        let stream = prefix(u32::from(reader.0).min(6)) << (8 * len) | last(number(tail), len);
+        reader.0 =
+            (1..=6).rev().find(|&bytes| last(stream, bytes) == prefix(bytes)).unwrap_or(0) as u8;
+        match reader.0 {
+            6 => Status::Idle,
+            _ if is_replication(reply) => Status::Replicating,
+            _ => Status::Other,
+        }
     }
-    let len = reply.len.min(6);
-    let Some(tail) = reply.tail::<6>() else { return Status::Other };
-    let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
-    let prefix = |bytes: u32| number(IDLE) >> (48 - 8 * bytes);
-    let last = |value: u64, bytes: u32| value & ((1 << (8 * bytes)) - 1);
-    let stream = prefix(u32::from(reader.0).min(6)) << (8 * len) | last(number(tail), len);
-    reader.0 = (1..=6).rev().find(|&bytes| last(stream, bytes) == prefix(bytes)).unwrap_or(0) as u8;
-    match reader.0 {
-        6 => Status::Idle,
-        _ if is_replication(reply) => Status::Replicating,
-        _ => Status::Other,
+
+    fn hear(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
+        let opening = request.head().map(Opening::parse);
+        if opening == Some(Opening::SslRequest) {
+            reader.0 = ASKED_FOR_TLS;
+        }
+        matches!(opening, Some(Opening::CancelRequest(_)))
     }
 }
 
@@ -39,14 +62,6 @@ pub(super) fn read(reader: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -
 /// first byte is zero, and no row of a COPY begins like that.
 fn is_replication(reply: &Payload<impl Packet + ?Sized>) -> bool {
     matches!(reply.head(), Some([b'W', 0, 0, 0, 7, 0, 0] | [b'd', 0, _, _, _, b'w' | b'k', 0]))
-}
-
-pub(super) fn hear(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
-    let opening = request.head().map(Opening::parse);
-    if opening == Some(Opening::SslRequest) {
-        reader.0 = ASKED_FOR_TLS;
-    }
-    matches!(opening, Some(Opening::CancelRequest(_)))
 }
 
 /// The backend that a whole CancelRequest is for.
@@ -89,7 +104,7 @@ mod tests {
         let read = |piece: &&[u8]| {
             // What stands before a payload must not be taken for a part of it.
             let packet = [b"...........Z\0\0\0\x05", *piece].concat();
-            reader.read(&Payload::after_margin(&packet))
+            Postgres::read(&mut reader, &Payload::after_margin(&packet))
         };
         pieces.iter().map(read).collect()
     }
@@ -117,8 +132,8 @@ mod tests {
     fn only_the_answer_to_an_ssl_request_tells_of_tls() {
         let exchange = |request: &[u8], reply: &[u8]| {
             let mut reader = Reader::default();
-            reader.hear(&Payload::after_margin(&[&[0; 16], request].concat()));
-            reader.read(&Payload::after_margin(&[&[0; 16], reply].concat()))
+            Postgres::hear(&mut reader, &Payload::after_margin(&[&[0; 16], request].concat()));
+            Postgres::read(&mut reader, &Payload::after_margin(&[&[0; 16], reply].concat()))
         };
         assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x2f", b"S"), Status::AcceptsTls);
         assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x2f", b"N"), Status::DeclinesTls);

@@ -47,15 +47,15 @@ impl Overhead {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::is_goodbye;
+    use crate::wire::Protocol;
 
     /// `BEGIN;` under TLS 1.3 is as long as a goodbye under TLS 1.2.
     #[test]
     fn a_goodbye_is_told_by_its_length_under_the_connections_cipher() {
         let packet = [&[0; 16][..], &[APPLICATION_DATA, 3, 3, 0, 29], &[0; 29]].concat();
         let (tls12, tls13) = (Overhead::of(129, 100), Overhead::of(122, 100));
-        assert!(is_goodbye(&Payload::after_margin(&packet), tls12));
-        assert!(!is_goodbye(&Payload::after_margin(&packet), tls13));
+        assert!(Protocol::Postgres.is_goodbye(&Payload::after_margin(&packet), tls12));
+        assert!(!Protocol::Postgres.is_goodbye(&Payload::after_margin(&packet), tls13));
         assert_eq!(Overhead::of(1448, 8192), None);
     }
 }

@@ -67,3 +67,37 @@ impl Breaker {
         self.last = Some(Trip { harm, pause, until: now + pause });
     }
 }
+
+/// A breaker for replays. On a lossy network a few go missing by chance, which is no reason to stop.
+#[derive(Debug, Default)]
+pub struct Replays {
+    /// Misses over some ten seconds.
+    misses: f64,
+    /// Misses and replays over the last few ticks.
+    fresh_misses: f64,
+    fresh_sent: f64,
+    breaker: Breaker,
+}
+
+impl Replays {
+    pub fn open_for(&self, now: Instant) -> Option<Harm> {
+        self.breaker.open_for(now)
+    }
+
+    pub fn sent(&mut self) {
+        self.fresh_sent += 1.0;
+    }
+
+    pub fn missed(&mut self, now: Instant) {
+        (self.misses, self.fresh_misses) = (self.misses + 1.0, self.fresh_misses + 1.0);
+        if self.misses > 2.5 && self.fresh_misses >= self.fresh_sent / 5.0 {
+            self.breaker.trip(Harm::ReplaysMissing, now);
+        }
+    }
+
+    pub fn tick(&mut self) {
+        self.misses *= 0.99;
+        self.fresh_misses *= 0.7;
+        self.fresh_sent *= 0.7;
+    }
+}

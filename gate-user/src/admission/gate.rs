@@ -11,7 +11,7 @@ use gate_common::{
 };
 
 use super::{
-    breaker::{Breaker, Harm},
+    breaker::{Harm, Replays},
     elastic::Bucket,
     lease::{Finished, Holder, Lapse, Leases},
     limit::{Controller, Demand},
@@ -29,8 +29,10 @@ const UNHURRIED_NEWCOMERS_PER_CPU: f64 = 16.0;
 /// A database that leaves new connections unanswered for this long is not spoken for.
 const LONGEST_SILENCE: Duration = Duration::from_secs(1);
 const WORTH_A_GRANT: Duration = Duration::from_millis(1);
+const SINGLE_THREADED_FOR: Duration = Duration::from_secs(10);
 const OVERDUE: Verdict = Verdict::Overflow(FailOpen::LongestWait);
-const MISSES_TO_TRIP: f64 = 3.0;
+/// Slots that turn over slowly add their lease to this.
+const ALIVE_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -53,6 +55,8 @@ pub struct Observation {
     pub lapsed_newcomers: u32,
     /// How long the database has left every new connection unanswered.
     pub silence: Duration,
+    /// How long ago it last began to talk to a new connection.
+    pub since_greeting: Duration,
 }
 
 impl Observation {
@@ -70,6 +74,10 @@ pub struct Gate<T> {
     /// New connections that will not wait, until the next call of `advance`.
     impatient: VecDeque<Waiter<T>>,
     load: Load,
+    /// Until when the database is taken to have one CPU, however many it may use.
+    single_threaded_until: Instant,
+    /// Ticks in a row in which the CPUs had room.
+    roomy_ticks: u32,
     controller: Controller,
     /// Runnable tasks that newcomers, and that requests, must share the CPUs with, and that hold
     /// no slot. A lane is widened by as many, or they would starve it.
@@ -80,9 +88,9 @@ pub struct Gate<T> {
     bucket: Bucket,
     pacer: Pacer,
     database_silent: bool,
-    /// Missed replays, of which older ones fade.
-    misses: f64,
-    replays: Breaker,
+    /// A refusal says that the database lives, so that must have been seen lately.
+    seen_alive: bool,
+    replays: Replays,
 }
 
 impl<T> Gate<T> {
@@ -92,6 +100,8 @@ impl<T> Gate<T> {
             impatient: VecDeque::new(),
             queues: std::array::from_fn(|_| Queue::new(now)),
             load: Load::idle(cpus),
+            single_threaded_until: now,
+            roomy_ticks: 1,
             controller: Controller::new(cpus),
             rivals_of_newcomers: 0.0,
             rivals_of_requests: 0.0,
@@ -100,8 +110,8 @@ impl<T> Gate<T> {
             bucket: Bucket::new(cpus, now),
             pacer: Pacer::default(),
             database_silent: false,
-            misses: 0.0,
-            replays: Breaker::default(),
+            seen_alive: false,
+            replays: Replays::default(),
         }
     }
 
@@ -239,7 +249,12 @@ impl<T> Gate<T> {
             return Some((waiter, grant));
         }
         if let Some(waiter) = self.impatient.pop_front() {
-            return Some((waiter, if slot_is_free { grant } else { Verdict::Shed }));
+            let verdict = match (slot_is_free, self.seen_alive) {
+                (true, _) => grant,
+                (false, true) => Verdict::Shed,
+                (false, false) => Verdict::Overflow(FailOpen::DatabaseSilent),
+            };
+            return Some((waiter, verdict));
         }
         if slot_is_free {
             self.shedder.slot_stands_free(now);
@@ -271,15 +286,21 @@ impl<T> Gate<T> {
         self.leases.judge(holder, self.is_overloaded(), is_asleep)
     }
 
+    pub fn replay_sent(&mut self) {
+        self.replays.sent();
+    }
+
     pub fn replay_missed(&mut self, now: Instant) {
-        self.misses += 1.0;
-        if self.misses > MISSES_TO_TRIP - 0.5 {
-            self.replays.trip(Harm::ReplaysMissing, now);
-            self.shedder.stand_down(now);
-        }
+        self.replays.missed(now);
     }
 
     pub fn observe(&mut self, seen: &Observation, now: Instant) {
+        let seen = &Observation { load: self.with_usable_cpus(seen.load, now), ..*seen };
+        self.roomy_ticks = if seen.load.pressure() == Pressure::Room {
+            self.roomy_ticks.saturating_add(1)
+        } else {
+            0
+        };
         // A lane is in use when it has a waiter for a quarter of the time, or the like.
         let elapsed = seen.load.elapsed;
         let mut waiting =
@@ -291,7 +312,8 @@ impl<T> Gate<T> {
         self.bucket.set_rate(seen.elastic_share * seen.load.cpus);
         self.load = seen.load;
         self.database_silent = seen.silence >= LONGEST_SILENCE;
-        self.misses *= 0.99;
+        self.seen_alive = seen.since_greeting < ALIVE_FOR + self.leases.lease(Lane::Newcomers);
+        self.replays.tick();
         self.leases.update(&seen.finished, seen.load.stretch());
         self.count_rivals(seen, now);
         if self.policy.limit == Limit::Auto {
@@ -313,9 +335,27 @@ impl<T> Gate<T> {
         }
     }
 
+    fn with_usable_cpus(&mut self, load: Load, now: Instant) -> Load {
+        if load.looks_single_threaded() {
+            self.single_threaded_until = now + SINGLE_THREADED_FOR;
+        } else if load.ran > load.elapsed.mul_f64(1.2) {
+            self.single_threaded_until = now;
+        }
+        if now < self.single_threaded_until {
+            Load { cpus: load.cpus.min(1.0), ..load }
+        } else {
+            load
+        }
+    }
+
     fn may_shed(&self, now: Instant) -> bool {
-        let has_room = self.policy.limit == Limit::Auto && self.load.pressure() == Pressure::Room;
-        !has_room && !self.database_silent && self.replays.open_for(now).is_none()
+        // One odd tick must not end an overload: the whole queue would be let in.
+        let has_room = self.policy.limit == Limit::Auto
+            && self.roomy_ticks >= if self.is_overloaded() { 3 } else { 1 };
+        !has_room
+            && self.seen_alive
+            && !self.database_silent
+            && self.replays.open_for(now).is_none()
     }
 
     /// A grant costs a tenth of the shortest requests. Pacing them wins that back if they queue

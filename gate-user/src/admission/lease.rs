@@ -72,7 +72,7 @@ impl Leases {
 
     /// The time to get an allowance of CPU, plus several of the lane's usual holds. The first part
     /// grows with the crowd, so that lapses cannot feed a collapse before any hold has finished.
-    fn lease(&self, lane: Lane) -> Duration {
+    pub fn lease(&self, lane: Lane) -> Duration {
         let allowance = Duration::from_millis(match lane {
             Lane::Short => 10,
             Lane::Newcomers | Lane::Medium => 50,

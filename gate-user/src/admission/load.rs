@@ -10,6 +10,9 @@ pub struct Load {
     /// The time that its tasks were runnable but not running.
     pub waited: Duration,
     pub ran: Duration,
+    /// The time that new connections waited to be accepted. That is where work queues for a
+    /// single-threaded server, whose one task never waits for a CPU.
+    pub unaccepted: Duration,
 }
 
 /// What a [`Load`] means for the gate.
@@ -29,14 +32,20 @@ pub enum Pressure {
 
 impl Load {
     pub fn idle(cpus: f64) -> Self {
-        Self { elapsed: super::TICK, cpus, waited: Duration::ZERO, ran: Duration::ZERO }
+        Self {
+            elapsed: super::TICK,
+            cpus,
+            waited: Duration::ZERO,
+            ran: Duration::ZERO,
+            unaccepted: Duration::ZERO,
+        }
     }
 
     /// How many times longer work takes than it would alone. Unlike the latency itself, this does
     /// not follow the time slice or the length of the queries.
     pub fn stretch(&self) -> f64 {
         // A few slow wake-ups of an idle database say nothing.
-        1.0 + self.waited.div_duration_f64(self.ran.max(self.elapsed / 10))
+        1.0 + self.waited.max(self.unaccepted).div_duration_f64(self.ran.max(self.elapsed / 10))
     }
 
     /// The share of its CPUs that the database used.
@@ -49,9 +58,15 @@ impl Load {
         (self.waited + self.ran).div_duration_f64(self.elapsed)
     }
 
+    /// Whether one busy thread is all that works, while connections queue for it.
+    pub fn looks_single_threaded(&self) -> bool {
+        (0.6..1.2).contains(&self.ran.div_duration_f64(self.elapsed))
+            && self.unaccepted > (2 * self.waited).max(self.elapsed / 2)
+    }
+
     pub fn pressure(&self) -> Pressure {
         match (self.stretch(), self.usage()) {
-            (..1.25, _) | (..2.0, ..0.5) => Pressure::Room,
+            (..1.25, ..0.8) | (..2.0, ..0.5) => Pressure::Room,
             (..2.75, ..0.85) => Pressure::Slack,
             (..2.75, _) => Pressure::Full,
             (_, ..0.6) => Pressure::Crowded,

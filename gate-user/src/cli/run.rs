@@ -54,6 +54,8 @@ pub fn run(args: Args) -> Result<()> {
     let level = if args.verbose { Level::DEBUG } else { Level::INFO };
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
+        // A log that cannot be written must not stop the gate.
+        .log_internal_errors(false)
         .with_target(false)
         .with_max_level(level)
         .init();

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use gate_common::{abi::MOST_MATCHES, origin::CLASSES};
+use gate_common::{abi::MOST_MATCHES, origin::CLASSES, wire::Protocol};
 use ipnet::Ipv6Net;
 use serde::Deserialize;
 use toml::Spanned;
@@ -22,6 +22,7 @@ const MOST_CGROUPS: usize = 256;
 pub struct GateConfig {
     pub(super) name: Spanned<Name>,
     pub(super) port: Spanned<Port>,
+    protocol: Option<ProtocolName>,
     limit: Option<Limit>,
     target: Option<Target>,
     drop_mode: Option<DropMode>,
@@ -61,6 +62,11 @@ impl GateConfig {
 
     pub fn port(&self) -> u16 {
         self.port.get_ref().0.get()
+    }
+
+    /// None if it is to be detected.
+    pub fn protocol(&self) -> Option<Protocol> {
+        self.protocol.map(|name| name.0)
     }
 
     pub fn policy(&self) -> Policy {

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use gate_common::wire::Protocol;
 use ipnet::{IpNet, Ipv6Net};
 use serde::{Deserialize, Deserializer, de};
 
@@ -32,6 +33,10 @@ pub struct Target(pub Duration);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "i64")]
 pub struct GraceCount(pub NonZeroU32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ProtocolName(pub Protocol);
 
 /// IPv4 networks are mapped to IPv6, as the kernel side sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -157,5 +162,15 @@ impl TryFrom<String> for CgroupPath {
             ));
         }
         Ok(Self(path))
+    }
+}
+
+impl TryFrom<String> for ProtocolName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let names: Vec<_> = Protocol::ALL.iter().map(|protocol| protocol.facts().name).collect();
+        let found = names.iter().position(|&name| name == text).map(|at| Self(Protocol::ALL[at]));
+        found.ok_or_else(|| format!("protocol must be one of {}, not {text:?}", names.join(", ")))
     }
 }

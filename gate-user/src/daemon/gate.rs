@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gate_common::{origin::CLASSES, wire::Protocol};
+use gate_common::origin::CLASSES;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
 
@@ -91,6 +91,10 @@ pub struct Claim {
 }
 
 impl Claim {
+    pub fn protect(&self, limits: &mut Limits) {
+        limits.protect(self.server.pid, &self.mounts);
+    }
+
     pub fn new(config: &GateConfig) -> Result<Self> {
         let port = config.port();
         let lock =
@@ -129,7 +133,7 @@ impl Running {
         limits: Arc<Mutex<Limits>>,
     ) -> Result<Self> {
         let (config, server) = (claim.config.clone(), claim.server.clone());
-        let (mut hooks, maps) = Hooks::load(config.port(), Protocol::Postgres)?;
+        let (mut hooks, maps) = Hooks::load(config.port())?;
         let (sched_source, tracing) = measure_scheduler(&mut hooks, sched_source)?;
         let cpus = server.cpus(&claim.mounts)?;
         let shared = Arc::new(Shared {

@@ -12,7 +12,7 @@ use std::{
 use gate_common::{
     abi::Parked,
     origin::Origin,
-    record::{Awaits, RecordId, State},
+    record::{RecordId, State},
     slots::{Lane, Slots},
     stats::FailOpen,
     table::STALE_AFTER,
@@ -29,12 +29,13 @@ use super::{
     watch::Reading,
 };
 use crate::{
-    admission::{Gate, Valve, Verdict, Wait, Waiter},
+    admission::{Gate, Load, TICK, Valve, Verdict, Wait, Waiter},
     kernel::{
         clock::Now,
         privileges::{self, Urgency},
         replay::{Packet, Replayer},
         table::{Event, Events},
+        task,
     },
 };
 
@@ -44,6 +45,9 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(150);
 /// While anybody waits, the thread makes a round this often, to lapse sleepers and to shed. Drops
 /// that come due in between share a round: a wake-up for each would double their cost.
 const ROUND: Duration = Duration::from_millis(5);
+const BLIND_AFTER: Duration = Duration::from_secs(2);
+/// Bounds the reads of `/proc` for one cancel request.
+const MOST_CANDIDATES: usize = 256;
 /// A backend ignores a cancel until it has begun the request, so the request gets this head start.
 const HEAD_START: Duration = Duration::from_millis(50);
 
@@ -55,8 +59,10 @@ pub struct Granter {
     deferred: VecDeque<(Instant, RecordId)>,
     replicas: Replicas,
     events: Events,
+    ring_was_readable: bool,
     replayer: Replayer,
     readings: Receiver<Reading>,
+    last_reading: Instant,
     sweeper: Sweeper,
     next_round: Instant,
     report: Report,
@@ -78,6 +84,8 @@ impl Granter {
             replicas: Replicas::default(),
             sweeper: Sweeper::new(shared.table.clone()),
             next_round: now.instant,
+            last_reading: now.instant,
+            ring_was_readable: false,
             report: Report::default(),
             shared,
             events,
@@ -126,7 +134,7 @@ impl Granter {
 
     fn round(&mut self, now: Now) {
         self.next_round = now.instant + ROUND;
-        if let Ok(reading) = self.readings.try_recv() {
+        if let Some(reading) = self.reading(now) {
             let observation = self.sweeper.observe(&mut self.gate, &reading, now);
             self.gate.observe(&observation, now.instant);
             self.report.elastic_share = reading.elastic_share;
@@ -139,6 +147,21 @@ impl Granter {
         while let Some((_, id)) = self.deferred.pop_front_if(|(due, _)| *due <= now.instant) {
             self.carry_out(id, Verdict::Grant, now);
         }
+    }
+
+    /// If the watch thread is stuck, the gate must not go on shedding on its last word.
+    fn reading(&mut self, now: Now) -> Option<Reading> {
+        if let Ok(reading) = self.readings.try_recv() {
+            self.last_reading = now.instant;
+            return Some(reading);
+        }
+        (now.instant - self.last_reading > BLIND_AFTER).then(|| {
+            self.last_reading += TICK;
+            Reading {
+                load: Load::idle(self.gate.load().cpus),
+                elastic_share: self.report.elastic_share,
+            }
+        })
     }
 
     fn sleep(&mut self) {
@@ -155,7 +178,9 @@ impl Granter {
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         // An interruption only makes for an early turn.
         let _ = ppoll(&mut fds, Some(timeout.into()), None);
-        if fds[1].any() == Some(true) {
+        let [ring, bell] = fds.map(|fd| fd.any() == Some(true));
+        self.ring_was_readable = ring;
+        if bell {
             let _ = self.shared.bell.read();
             self.next_round = self.next_round.min(Instant::now());
         }
@@ -164,12 +189,16 @@ impl Granter {
     /// Queues what ingress has parked. False if there is more.
     fn receive(&mut self, now: Now) -> bool {
         let mut parked = Vec::new();
-        let done = self.events.drain(BATCH, |event| match event {
+        let count = self.events.drain(BATCH, |event| match event {
             Event::Parked(head, bytes) => parked.push((head, Packet::parse(bytes))),
             Event::Replica(origin) => self.replicas.seen(origin.client, now.instant),
         });
         parked.into_iter().for_each(|(head, packet)| self.arrive(head, packet, now));
-        done
+        if std::mem::take(&mut self.ring_was_readable) && count == 0 {
+            // An event is half written, perhaps by the very task that this thread has preempted.
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        count < BATCH
     }
 
     fn arrive(&mut self, head: Parked, packet: Option<Packet>, now: Now) {
@@ -179,7 +208,11 @@ impl Granter {
             return;
         };
         let Some(packet) = packet else {
-            // The client's retransmission will pass.
+            // The client's retransmission takes its place. Anybody can send a damaged SYN.
+            if entry.lane() == Lane::Newcomers {
+                entry.shift(State::Free);
+                return;
+            }
             return self.sweeper.missed(&entry, &mut self.gate, now);
         };
         let (lane, since) = (entry.lane(), now.instant - now.since(entry.record.since()));
@@ -211,11 +244,22 @@ impl Granter {
 
     /// A cancel must not overtake the request that it is for, so that one is let in first.
     fn cancel(&mut self, id: RecordId, pid: u32, now: Now) {
-        let target = self.shared.table.entries().find(|entry| {
-            entry.state() == State::Waiting
-                && entry.record.awaits() == Awaits::Server { pid: Some(pid) }
-        });
-        if let Some(target) = target.map(|entry| entry.id) {
+        let waiting = self.shared.table.entries().filter(|entry| entry.state() == State::Waiting);
+        let waiting: Vec<_> =
+            waiting.filter_map(|entry| Some((entry.id, entry.record.awaits().pid()?))).collect();
+        // In a container, a backend tells its client a PID that is not the host's.
+        let contained = waiting
+            .first()
+            .is_some_and(|&(_, host)| task::own_pid(host).is_some_and(|own| own != host));
+        let target = if contained {
+            waiting
+                .iter()
+                .take(MOST_CANDIDATES)
+                .find(|&&(_, host)| task::own_pid(host) == Some(pid))
+        } else {
+            waiting.iter().find(|&&(_, host)| host == pid)
+        };
+        if let Some(&(target, _)) = target {
             self.carry_out(target, Verdict::Grant, now);
             self.deferred.push_back((now.instant + HEAD_START, id));
         } else {
@@ -260,6 +304,7 @@ impl Granter {
         if let Verdict::Overflow(reason) = verdict {
             table.stats(0).failed_open(reason);
         }
+        self.gate.replay_sent();
         if self.replayer.replay(packet, interface, now.instant).is_err()
             && let Some(entry) = table.find(id)
         {

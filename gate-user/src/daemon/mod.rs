@@ -60,11 +60,18 @@ pub fn run(config: &Config, sched_source: Option<Source>) -> Result<()> {
     runtime()?.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let claims = config.gates.iter().map(gate::Claim::new).collect::<Result<Vec<_>>>()?;
-        let control = control::Server::bind(&config.control_socket)?;
-        let quotas = Quotas::recover(&config.control_socket)?;
-        let limits =
-            Arc::new(Mutex::new(throttle::Limits { quotas, databases: Default::default() }));
+        // Its default would end the daemon with the quotas in place.
+        let _hang_up = signal(SignalKind::hangup())?;
+        let claims = config.gates.iter().map(gate::Claim::new).collect::<Result<Vec<_>>>();
+        // A crashed daemon's quotas are undone even if its database is still down.
+        let quotas = (!control::is_served(&config.control_socket))
+            .then(|| Quotas::recover(&config.control_socket));
+        let (claims, control) = (claims?, control::Server::bind(&config.control_socket)?);
+        let mut limits = throttle::Limits::new(
+            quotas.context("another daemon is starting or stopping; try again")??,
+        );
+        claims.iter().for_each(|claim| claim.protect(&mut limits));
+        let limits = Arc::new(Mutex::new(limits));
         let metrics =
             tokio::net::TcpListener::bind(config.metrics_listen).await.with_context(|| {
                 format!(

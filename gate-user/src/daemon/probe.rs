@@ -29,6 +29,9 @@ impl Probe {
     pub fn start(server: &Server, shared: &Shared, hooks: &mut Hooks) -> Self {
         let mut probe =
             Self { turns: shared.table.sum(|stats| &stats.tls_turns), ..Self::default() };
+        if !shared.table.protocol().parks_requests() {
+            return probe;
+        }
         let trouble = server
             .libssl()
             .and_then(|library| probe.attach(library, hooks))

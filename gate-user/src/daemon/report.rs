@@ -147,7 +147,7 @@ impl Shared {
         GateSnapshot {
             name: self.config().name().into(),
             port: self.config().port(),
-            protocol: "postgres".into(),
+            protocol: table.protocol().facts().name.into(),
             attached: detached.is_none(),
             summary: match detached {
                 Some(trouble) => format!("Detached, because {trouble}."),

@@ -7,6 +7,7 @@ use gate_common::{
     slots::Lane,
     stats::{FailOpen, Stats},
     table::{Entry, STEER_FOR},
+    time::Nanos,
     word::Word,
 };
 
@@ -20,8 +21,8 @@ use crate::{
 const REPLAY_MISSED_AFTER: Duration = Duration::from_millis(200);
 /// By then a lapsed holder is a long query like any other, or its connection was never accepted.
 const FORGET_LAPSED_AFTER: Duration = Duration::from_secs(30);
-/// Bounds the reads of `/proc` in one sweep. Holders beyond it count as awake.
-const MOST_LOOKUPS: u32 = 256;
+/// Bounds the reads of `/proc` in one sweep. Holders beyond it wait for the next.
+const MOST_LOOKUPS: u32 = 32;
 
 pub struct Sweeper {
     table: SharedTable,
@@ -109,6 +110,7 @@ impl Sweeper {
             finished,
             holders,
             lapsed_newcomers,
+            since_greeting: self.table.since_greeting(now.stamp).duration(),
             silence: self.table.silence(now.stamp).duration(),
         }
     }
@@ -139,8 +141,14 @@ fn judge<T>(entry: &Entry, gate: &Gate<T>, lookups: &mut u32, now: Now) -> Optio
     gate.judge(holder, || match record.awaits() {
         Awaits::Client => true,
         Awaits::Server { pid } => {
-            *lookups += 1;
-            *lookups <= MOST_LOOKUPS && pid.is_some_and(task::is_asleep)
+            // The longer it has been found awake, the less often it is asked.
+            let due = *lookups < MOST_LOOKUPS
+                && now.since(Nanos(record.checked.get())) >= holder.quiet / 3;
+            pid.filter(|_| due).is_some_and(|pid| {
+                *lookups += 1;
+                record.checked.set(now.stamp.0);
+                task::is_asleep(pid)
+            })
         }
     })
 }

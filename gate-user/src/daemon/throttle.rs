@@ -1,7 +1,7 @@
 //! Runs the controller of elastic work, and spends its share as quotas on the classes' cgroups.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
@@ -27,9 +27,23 @@ const TICKS_PER_WRITE: u32 = 5;
 
 /// What the throttles of all gates share.
 pub struct Limits {
-    pub quotas: Quotas,
-    /// The process of each gate's database, by port.
-    pub databases: BTreeMap<u16, i32>,
+    quotas: Quotas,
+    /// The directories, in either tree, of every cgroup that has held a database or the daemon.
+    /// They are never forgotten: a database that is recovering has no listener to be found by.
+    vital: BTreeSet<PathBuf>,
+}
+
+impl Limits {
+    pub fn new(quotas: Quotas) -> Self {
+        Self { quotas, vital: BTreeSet::new() }
+    }
+
+    pub fn protect(&mut self, database: i32, mounts: &Mounts) {
+        for process in [Process::new(database), Process::myself()].into_iter().flatten() {
+            self.vital.extend(mounts.knobs_over(&process).first().map(|knob| knob.dir().into()));
+            self.vital.extend(mounts.of(&process).map(|cgroup| cgroup.dir));
+        }
+    }
 }
 
 pub struct Throttle {
@@ -73,7 +87,7 @@ impl Throttle {
     }
 
     pub fn protect(&self, database: i32) {
-        self.limits.lock().unwrap().databases.insert(self.port, database);
+        self.limits.lock().unwrap().protect(database, &self.mounts);
     }
 
     pub fn tick(&mut self, classes: &Classes, load: &Load) -> Result<()> {
@@ -140,17 +154,10 @@ impl Throttle {
     fn limit(&self, path: &Path, cpus: f64) -> Result<()> {
         let (mut limits, knob, dir) =
             (self.limits.lock().unwrap(), self.mounts.knob(path), self.mounts.root().join(path));
-        let own = std::process::id() as i32;
-        let vital: Vec<_> = limits
-            .databases
-            .values()
-            .chain([&own])
-            .filter_map(|&pid| Process::new(pid).ok())
-            .collect();
-        let holds_vital = vital.iter().any(|process| {
-            self.mounts.knobs_over(process).contains(&knob)
-                || self.mounts.of(process).is_ok_and(|cgroup| cgroup.dir.starts_with(&dir))
-        });
+        let holds_vital = limits
+            .vital
+            .iter()
+            .any(|vital| vital.starts_with(&dir) || vital.starts_with(knob.dir()));
         if holds_vital {
             limits.quotas.release(&knob, self.port)?;
         }

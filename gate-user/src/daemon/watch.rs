@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use gate_common::wire::Protocol;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use tracing::{info, warn};
 
@@ -21,7 +22,7 @@ use crate::{
         discover::{self, Server},
         load::{Hooks, Links},
         privileges::{self, Urgency},
-        sched::Meter,
+        sched::{Meter, Source},
     },
 };
 
@@ -81,7 +82,9 @@ impl Watcher {
     }
 
     pub fn run(mut self) {
-        privileges::run(Urgency::Fair);
+        // A scan of every task is too long to run ahead of them.
+        let scans = self.shared.sched_source == Source::Schedstat;
+        privileges::run(if scans { Urgency::Fair } else { Urgency::Ahead });
         for tick in (0..TICKS_PER_LOOK).cycle().skip(1) {
             self.tag_until(Instant::now() + TICK);
             if self.shared.is_stopping() {
@@ -148,15 +151,29 @@ impl Watcher {
         ensure!(!listeners.is_empty(), "nothing listens on port {port}");
         match &self.attachment {
             Some(at) if at.server.is_current(&listeners, &self.mounts) => {
-                self.cpus = at.server.cpus(&self.mounts)?;
+                self.cpus = self.cpus_of(&at.server)?;
                 Ok(())
             }
             _ => self.move_to(Server::behind(listeners, &self.mounts)?),
         }
     }
 
+    fn protocol_of(&self, server: &Server) -> Protocol {
+        let config = self.shared.config();
+        config.protocol().or_else(|| Protocol::of_server(&server.name)).unwrap_or_else(|| {
+            warn!(gate = config.name(), "unknown server {:?}, gated as tcp and refused with a reset; set `protocol` to change that", server.name);
+            Protocol::Tcp
+        })
+    }
+
+    fn cpus_of(&self, server: &Server) -> Result<f64> {
+        let cpus = server.cpus(&self.mounts)?;
+        Ok(if self.shared.table.protocol().facts().single_threaded { cpus.min(1.0) } else { cpus })
+    }
+
     fn move_to(&mut self, server: Server) -> Result<()> {
-        self.cpus = server.cpus(&self.mounts)?;
+        self.shared.table.set_protocol(self.protocol_of(&server));
+        self.cpus = self.cpus_of(&server)?;
         self.throttle.protect(server.pid);
         // A socket must never meet two sets of hooks.
         self.attachment = None;
@@ -164,7 +181,7 @@ impl Watcher {
         let probe = Probe::start(&server, &self.shared, &mut self.hooks);
         self.shared.table.answered();
         let (config, cgroup) = (self.shared.config(), server.task_cgroup.clone());
-        info!(gate = config.name(), port = config.port(), pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
+        info!(gate = config.name(), port = config.port(), protocol = self.shared.table.protocol().facts().name, pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
         let meter = Meter::new(self.shared.sched_source, cgroup, self.shared.table.clone());
         self.attachment = Some(Attachment { server, meter, probe, _links: links });
         Ok(())

@@ -3,13 +3,13 @@
 //! A replay with the translated ones would look like a new flow, and end in resets.
 
 use std::{
-    fs,
-    io::{self, Read},
+    fs, io,
     net::{IpAddr, SocketAddr},
 };
 
 use nix::libc;
-use socket2::{Domain, Socket, Type};
+
+use super::netlink::{self, Netlink, attribute, find};
 
 const IPCTNL_MSG_CT_GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 const NESTED: u16 = libc::NLA_F_NESTED as u16;
@@ -22,10 +22,9 @@ const CTA_IP_V4_SRC: u16 = 1;
 const CTA_IP_V6_SRC: u16 = 3;
 const CTA_PROTO_SRC_PORT: u16 = 2;
 const CTA_PROTO_NUM: u16 = 1;
-/// A netlink header and a netfilter header.
-const HEADERS: usize = 20;
+const NETFILTER_HEADER: usize = 4;
 
-pub struct Conntrack(Socket);
+pub struct Conntrack(Netlink);
 
 impl Conntrack {
     /// Whether the calling thread's namespace tracks any connection. Asking one that does not
@@ -35,14 +34,7 @@ impl Conntrack {
     }
 
     pub fn open() -> io::Result<Self> {
-        let socket = Socket::new(
-            Domain::from(libc::AF_NETLINK),
-            Type::RAW,
-            Some(libc::NETLINK_NETFILTER.into()),
-        )?;
-        // The kernel answers within the call that asks.
-        socket.set_nonblocking(true)?;
-        Ok(Self(socket))
+        Netlink::open(libc::NETLINK_NETFILTER).map(Self)
     }
 
     /// The client and the server as the client's own packets name them, if the flow is tracked.
@@ -51,13 +43,8 @@ impl Conntrack {
         client: SocketAddr,
         server: SocketAddr,
     ) -> Option<(SocketAddr, SocketAddr)> {
-        let mut answer = [0; 1024];
-        self.0.send(&question(server, client)).ok()?;
-        let size = self.0.read(&mut answer).ok()?;
-        if u16::from_ne_bytes([answer[4], answer[5]]) == libc::NLMSG_ERROR as u16 {
-            return None;
-        }
-        let tuple = find(answer.get(HEADERS..size)?, CTA_TUPLE_ORIG)?;
+        let answer = self.0.ask(IPCTNL_MSG_CT_GET, &question(server, client))?;
+        let tuple = find(answer.get(NETFILTER_HEADER..)?, CTA_TUPLE_ORIG)?;
         let (addresses, ports) = (find(tuple, CTA_TUPLE_IP)?, find(tuple, CTA_TUPLE_PROTO)?);
         let end = |side: u16| {
             let ip = match client {
@@ -79,10 +66,8 @@ impl Conntrack {
 
 /// Asks for the flow whose replies go from `from` to `to`.
 fn question(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
-    let address = |side, end: SocketAddr| match end.ip() {
-        IpAddr::V4(ip) => attribute(CTA_IP_V4_SRC + side, &ip.octets()),
-        IpAddr::V6(ip) => attribute(CTA_IP_V6_SRC + side, &ip.octets()),
-    };
+    let first = if from.is_ipv4() { CTA_IP_V4_SRC } else { CTA_IP_V6_SRC };
+    let address = |side, end: SocketAddr| netlink::address(first + side, end.ip());
     let port =
         |side, end: SocketAddr| attribute(CTA_PROTO_SRC_PORT + side, &end.port().to_be_bytes());
     let protocol = attribute(CTA_PROTO_NUM, &[libc::IPPROTO_TCP as u8]);
@@ -91,22 +76,5 @@ fn question(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
         attribute(NESTED | CTA_TUPLE_PROTO, &[protocol, port(0, from), port(1, to)].concat());
     let tuple = attribute(NESTED | CTA_TUPLE_REPLY, &[addresses, ports].concat());
 
-    let family = if from.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let size = ((HEADERS + tuple.len()) as u32).to_ne_bytes();
-    let flags = (libc::NLM_F_REQUEST as u16).to_ne_bytes();
-    [&size[..], &IPCTNL_MSG_CT_GET.to_ne_bytes(), &flags, &[0; 8], &[family as u8, 0, 0, 0], &tuple]
-        .concat()
-}
-
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-fn find(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    let mut attributes = netlink_packet_core::NlasIterator::new(attributes).map_while(Result::ok);
-    let found = attributes.find(|attribute| attribute.kind() == kind)?;
-    let size = found.length().into();
-    found.into_inner().get(4..size)
+    [&[netlink::family(from.ip()), 0, 0, 0], &tuple[..]].concat()
 }

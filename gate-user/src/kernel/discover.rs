@@ -35,6 +35,8 @@ pub struct Server {
     pub socket_cgroups: Vec<Cgroup>,
     pub task_cgroup: Cgroup,
     pub pid: i32,
+    /// The name of its process.
+    pub name: String,
 }
 
 /// The TCP listeners on a port, in the calling thread's network namespace.
@@ -112,7 +114,13 @@ impl Server {
         // Hooks are inherited, and a socket must not meet them twice.
         socket_cgroups.sort_by(|a, b| a.dir.cmp(&b.dir));
         socket_cgroups.dedup_by(|inner, outer| inner.dir.starts_with(&outer.dir));
-        Ok(Self { listeners, socket_cgroups, task_cgroup: mounts.of(&process)?, pid: process.pid })
+        Ok(Self {
+            listeners,
+            socket_cgroups,
+            task_cgroup: mounts.of(&process)?,
+            pid: process.pid,
+            name: process.stat()?.comm,
+        })
     }
 
     /// Whether it is still this process, in this cgroup, that serves these listeners.

@@ -19,10 +19,7 @@ use aya::{
     },
 };
 use aya_log::EbpfLogger;
-use gate_common::{
-    abi::{REFUSER_V4, REFUSER_V6, Settings},
-    wire::Protocol,
-};
+use gate_common::abi::{REFUSER_V4, REFUSER_V6, Settings};
 use libbpf_rs::libbpf_sys as sys;
 use nix::libc;
 
@@ -84,13 +81,9 @@ macro_rules! attach {
 
 impl Hooks {
     /// Loads the programs for a port of the calling thread's network namespace.
-    pub fn load(port: u16, protocol: Protocol) -> Result<(Self, Maps)> {
-        let settings = Settings {
-            netns_cookie: netns_cookie()?,
-            port: port.into(),
-            protocol: protocol as u32,
-            offsets: btf::offsets()?,
-        };
+    pub fn load(port: u16) -> Result<(Self, Maps)> {
+        let settings =
+            Settings { netns_cookie: netns_cookie()?, port: port.into(), offsets: btf::offsets()? };
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", &Constants(settings), true)

@@ -8,6 +8,7 @@ mod conntrack;
 pub mod discover;
 mod libssl;
 pub mod load;
+mod netlink;
 mod packet;
 pub mod privileges;
 pub mod quota;

@@ -103,7 +103,8 @@ impl Quotas {
         let (current, period) = knob.read()?;
         self.wishes.insert((knob.clone(), port), cpus);
         let known = self.originals.get(knob).copied();
-        let original = known.filter(|_| is_signed(current)).unwrap_or(current);
+        // A signed quota with no record is a leftover whose journal was lost, not the operator's.
+        let original = if is_signed(current) { known.flatten() } else { current };
         if known != Some(original) {
             self.originals.insert(knob.clone(), original);
             self.save().inspect_err(|_| _ = self.originals.remove(knob))?;

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
@@ -10,12 +10,15 @@ use anyhow::{Context, Result};
 use nix::libc;
 use socket2::{Domain, Socket, Type};
 
-use super::conntrack::Conntrack;
 pub use super::packet::Packet;
+use super::{
+    conntrack::Conntrack,
+    netlink::{self, Netlink},
+};
 
 /// The payloads to try in turn: whole, then for Ethernet's MTU, then for any.
 const PIECES: [usize; 3] = [u16::MAX as usize, 1380, 400];
-const RECHECK_CONNTRACK: Duration = Duration::from_millis(100);
+const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct Replayer {
     v4: Socket,
@@ -23,6 +26,9 @@ pub struct Replayer {
     v6: Option<Socket>,
     conntrack: Option<Conntrack>,
     conntrack_checked: Option<Instant>,
+    routes: Netlink,
+    /// The address that was last found to be local, and when.
+    local: Option<(IpAddr, Instant)>,
 }
 
 impl Replayer {
@@ -40,7 +46,14 @@ impl Replayer {
             io::Result::Ok(socket)
         };
         let v4 = raw(Domain::IPV4).context("cannot open a raw socket")?;
-        Ok(Self { v4, v6: raw(Domain::IPV6).ok(), conntrack: None, conntrack_checked: None })
+        Ok(Self {
+            v4,
+            v6: raw(Domain::IPV6).ok(),
+            conntrack: None,
+            conntrack_checked: None,
+            routes: Netlink::open(libc::NETLINK_ROUTE)?,
+            local: None,
+        })
     }
 
     /// `interface` is the one that the packet came in on. Success means sent, not delivered.
@@ -50,6 +63,9 @@ impl Replayer {
             && to.ip().is_unicast_link_local()
         {
             to.set_scope_id(interface);
+        }
+        if !self.is_local(to, now) {
+            return Err(io::ErrorKind::AddrNotAvailable.into());
         }
         if let Some((client, server)) =
             self.conntrack(now).and_then(|c| c.original(packet.client(), packet.server()))
@@ -68,10 +84,34 @@ impl Replayer {
         results.find(|result| !matches!(result, Err(error) if error.raw_os_error() == too_large.raw_os_error())).unwrap_or(Err(too_large))
     }
 
+    /// A replay must never leave the host, as it would for an address that has moved elsewhere.
+    fn is_local(&mut self, to: SocketAddr, now: Instant) -> bool {
+        let ip = to.ip();
+        if self.local.is_some_and(|(known, at)| known == ip && now - at < RECHECK) {
+            return true;
+        }
+        let (prefix_len, scope) = match to {
+            SocketAddr::V4(_) => (32, 0),
+            SocketAddr::V6(to) => (128, to.scope_id()),
+        };
+        let rtmsg = [netlink::family(ip), prefix_len, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let question = [
+            &rtmsg[..],
+            &netlink::address(libc::RTA_DST, ip),
+            &netlink::attribute(libc::RTA_OIF, &scope.to_ne_bytes()),
+        ]
+        .concat();
+        // The answer is an `rtmsg` too, whose eighth byte is the route's type.
+        let is_local = self
+            .routes
+            .ask(libc::RTM_GETROUTE, &question)
+            .is_some_and(|route| route.get(7) == Some(&libc::RTN_LOCAL));
+        self.local = is_local.then_some((ip, now));
+        is_local
+    }
+
     fn conntrack(&mut self, now: Instant) -> Option<&mut Conntrack> {
-        if self.conntrack.is_none()
-            && self.conntrack_checked.is_none_or(|at| now - at >= RECHECK_CONNTRACK)
-        {
+        if self.conntrack.is_none() && self.conntrack_checked.is_none_or(|at| now - at >= RECHECK) {
             self.conntrack_checked = Some(now);
             self.conntrack = Conntrack::is_in_use().then(Conntrack::open).and_then(Result::ok);
         }

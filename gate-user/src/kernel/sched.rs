@@ -30,6 +30,7 @@ pub struct Meter {
     at: Instant,
     ran: Duration,
     waited_nanos: u64,
+    unaccepted_nanos: u64,
     tasks: HashMap<u32, Schedstat>,
 }
 
@@ -39,6 +40,7 @@ impl Meter {
             at: Instant::now(),
             ran: cgroup.cpu_time().unwrap_or_default(),
             waited_nanos: table.sum(|stats| &stats.sched_latency.sum),
+            unaccepted_nanos: table.sum(|stats| &stats.accept_sojourn.sum),
             tasks: if source == Source::Schedstat { schedstats(&cgroup) } else { HashMap::new() },
             source,
             cgroup,
@@ -55,7 +57,17 @@ impl Meter {
             Source::Tracepoints => self.traced_wait(),
             Source::Schedstat => self.scanned_wait(elapsed, ran),
         };
-        Load { elapsed, cpus, waited, ran }
+        let before = std::mem::replace(
+            &mut self.unaccepted_nanos,
+            self.table.sum(|stats| &stats.accept_sojourn.sum),
+        );
+        Load {
+            elapsed,
+            cpus,
+            waited,
+            ran,
+            unaccepted: Duration::from_nanos(self.unaccepted_nanos - before),
+        }
     }
 
     fn traced_wait(&mut self) -> Duration {

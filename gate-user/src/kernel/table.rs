@@ -83,10 +83,10 @@ pub enum Event<'e> {
 }
 
 impl Events {
-    /// Reads up to `most` events. False if there are more.
-    pub fn drain(&mut self, most: usize, mut handle: impl FnMut(Event)) -> bool {
-        for _ in 0..most {
-            let Some(event) = self.0.next() else { return true };
+    /// Reads up to `most` events. Gives their number.
+    pub fn drain(&mut self, most: usize, mut handle: impl FnMut(Event)) -> usize {
+        for count in 0..most {
+            let Some(event) = self.0.next() else { return count };
             if let Some((head, packet)) = event.split_at_checked(size_of::<Parked>()) {
                 // SAFETY: `head` is as long as a `Parked`, which is made of integers only.
                 let head = unsafe { head.as_ptr().cast::<Parked>().read_unaligned() };
@@ -96,7 +96,7 @@ impl Events {
                 handle(Event::Replica(unsafe { event.as_ptr().cast::<Origin>().read_unaligned() }));
             }
         }
-        false
+        most
     }
 }
 

@@ -4,7 +4,7 @@ use std::{fs, sync::LazyLock};
 
 use procfs::{
     FromRead,
-    process::{Schedstat, Stat},
+    process::{Schedstat, Stat, Status},
 };
 
 /// The programs report PIDs as the initial namespace numbers them, and its inode is fixed.
@@ -25,4 +25,9 @@ pub fn is_asleep(host_pid: u32) -> bool {
 
 pub fn schedstat(pid: u32) -> Option<Schedstat> {
     read(pid, "schedstat")
+}
+
+/// A backend's PID as its own namespace numbers it.
+pub fn own_pid(host_pid: u32) -> Option<u32> {
+    read::<Status>(host_pid, "status")?.nspid?.last().map(|&pid| pid as u32)
 }

@@ -71,11 +71,12 @@ fn hosts_that_all_storm_share_evenly_however_many_they_are() {
 #[test]
 fn the_patient_are_never_shed_and_the_impatient_at_once() {
     let mut sim = Sim::with(fixed(1), 1.0, 1);
+    sim.run(0.1);
     sim.burst(connection(1, 0), 400);
     sim.burst(connection(2, 100).from(2, 100, Wait::Patient), 3);
     sim.burst(connection(3, 0).from(3, 0, Wait::Nowait), 1);
     sim.run(0.1);
-    assert_eq!((fate(&sim.ticks, 3), &sim.ticks[0].refusals[..]), ((0, 1), &[Duration::ZERO][..]));
+    assert_eq!((fate(&sim.ticks, 3), &sim.ticks[1].refusals[..]), ((0, 1), &[Duration::ZERO][..]));
     sim.run(5.2);
     assert_eq!(fate(&sim.ticks, 2), (3, 0));
 }

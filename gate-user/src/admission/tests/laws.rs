@@ -23,7 +23,7 @@ fn job() -> impl Strategy<Value = Job> {
 
 pub fn load(cpus: f64, usage: f64, stretch: f64) -> Load {
     let ran = TICK.mul_f64(cpus * usage);
-    Load { elapsed: TICK, cpus, waited: ran.mul_f64(stretch - 1.0), ran }
+    Load { waited: ran.mul_f64(stretch - 1.0), ran, ..Load::idle(cpus) }
 }
 
 proptest! {

@@ -82,7 +82,10 @@ pub struct Sim {
     /// Busy tasks of the database that the gate does not count, and of a neighbour.
     pub rivals: u32,
     pub neighbours: u32,
+    /// It accepts one connection at a time, and serves it to its end.
+    pub serial: bool,
     pub silence: Duration,
+    pub since_greeting: Duration,
     /// Clients whose SYN has waited this long are gone when it is granted.
     pub patience: Duration,
     pub ticks: Vec<Tick>,
@@ -104,6 +107,7 @@ fn nothing_seen(cpus: f64) -> Observation {
         holders: Default::default(),
         lapsed_newcomers: 0,
         silence: Duration::ZERO,
+        since_greeting: Duration::ZERO,
     }
 }
 
@@ -119,7 +123,9 @@ impl Sim {
             now,
             rivals: 0,
             neighbours: 0,
+            serial: false,
             silence: Duration::ZERO,
+            since_greeting: Duration::ZERO,
             patience: Duration::MAX,
             ticks: Vec::new(),
             waiters: 0,
@@ -234,6 +240,9 @@ impl Sim {
     fn work(&mut self) {
         let awake = |task: &&mut Task| self.now >= task.wakes;
         let mut awake: Vec<_> = self.tasks.iter_mut().filter(awake).collect();
+        if self.serial {
+            self.seen.load.unaccepted += STEP * awake.drain(awake.len().min(1)..).count() as u32;
+        }
         let runnable = awake.len() as u32 + self.rivals;
         let each = STEP.mul_f64((self.cpus / f64::from(runnable + self.neighbours)).min(1.0));
         awake.iter_mut().for_each(|task| task.left = task.left.saturating_sub(each));
@@ -283,6 +292,7 @@ impl Sim {
             holders: self.holders,
             lapsed_newcomers: lapsed.count() as u32,
             silence: self.silence,
+            since_greeting: self.since_greeting,
             ..seen
         };
         self.gate.observe(&seen, self.now);

@@ -171,3 +171,33 @@ fn newest_first_is_the_default_because_answers_come_sooner() {
     };
     assert!(median(true) < median(false).mul_f64(0.6), "{:?} {:?}", median(true), median(false));
 }
+
+#[test]
+fn a_single_threaded_server_is_judged_by_its_accept_sojourn() {
+    for cpus in [1.0, 64.0] {
+        let (mut sim, job) = (Sim::new(cpus), Job::connection(millis(20)));
+        sim.serial = true;
+        sim.offer(job, 10.0 / cpus, 4.0);
+        assert!(
+            goodput(sim.offer(job, 10.0 / cpus, 4.0), job, 1.0, millis(500)) > 0.95,
+            "{cpus} CPUs"
+        );
+    }
+}
+
+#[test]
+fn a_database_that_accepts_but_never_answers_is_not_spoken_for() {
+    let mut sim = Sim::with(fixed(2), 1.0, 1);
+    sim.since_greeting = millis(60_000);
+    assert_eq!(shed(sim.offer(Job::connection(millis(20)), 3.0, 6.0)), 0);
+}
+
+#[test]
+fn a_few_missed_replays_among_many_change_nothing() {
+    let mut sim = Sim::new(1.0);
+    for _ in 0..50 {
+        (0..50).for_each(|_| sim.gate.replay_sent());
+        sim.gate.replay_missed(sim.now);
+        assert_eq!(sim.run(0.1)[0].breaker, None);
+    }
+}

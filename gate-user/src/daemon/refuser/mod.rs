@@ -14,7 +14,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gate_common::record::State;
+use gate_common::{
+    record::State,
+    wire::{Refusal, tls::HANDSHAKE},
+};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -137,7 +140,7 @@ impl Desk {
 
         let seat = self.seats.try_acquire();
         let outcome = match seat {
-            Ok(_) => postgres::refuse(&mut stream, client.ip().to_canonical(), &self).await,
+            Ok(_) => self.tell(&mut stream, client).await,
             Err(_) => Outcome::Untold,
         };
         if let Outcome::Forward(cancel) = outcome {
@@ -150,6 +153,21 @@ impl Desk {
         }
         self.shared.resets.fetch_add(1, Relaxed);
         reset(&stream)
+    }
+
+    async fn tell(&self, stream: &mut TcpStream, client: SocketAddr) -> Outcome {
+        let message = match self.shared.table.protocol().facts().refusal {
+            Refusal::Negotiated => {
+                return postgres::refuse(stream, client.ip().to_canonical(), self).await;
+            }
+            Refusal::Reset => return Outcome::Untold,
+            Refusal::AtOnce(message) => message,
+            Refusal::InReply(message) => match timeout(TO_SPEAK, stream.read_u8()).await {
+                Ok(Ok(HANDSHAKE) | Err(_)) => return Outcome::Untold,
+                _ => message,
+            },
+        };
+        stream.write_all(message).await.map_or(Outcome::Untold, |()| Outcome::Told)
     }
 
     /// A CancelRequest is a new connection, and refusing it would keep the load up.

@@ -1,0 +1,16 @@
+//! Redis and Valkey. Their clients pipeline and block, so only new connections are gated.
+
+use super::{Facts, Refusal, Wire};
+
+pub struct Redis;
+
+impl Wire for Redis {
+    const FACTS: Facts = Facts {
+        name: "redis",
+        servers: &["redis-server", "valkey-server"],
+        single_threaded: true,
+        goodbye: None,
+        // Clients match this text, so it cannot name the gate.
+        refusal: Refusal::AtOnce(b"-ERR max number of clients reached\r\n"),
+    };
+}
