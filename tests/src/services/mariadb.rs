@@ -57,6 +57,7 @@ pub(super) fn prepare(lab: &Lab, place: &Place, libraries: &Path) -> Result<Comm
         let certificates = lab.database.certificates()?;
         command.args([
             format!("--tls-version={}", version.name()),
+            format!("--ssl-ca={}", certificates.authority.display()),
             format!("--ssl-cert={}", certificates.server.display()),
             format!("--ssl-key={}", certificates.server_key.display()),
             "--require-secure-transport".into(),

@@ -1,4 +1,4 @@
-//! The real binary in front of a real PostgreSQL. Speed is left to `cargo xtask bench`.
+//! The real binary in front of real servers. Speed is left to `cargo xtask bench`.
 
 mod breaker;
 mod cancels;
@@ -15,6 +15,7 @@ mod no_harm;
 mod protocol;
 mod replay;
 mod restarts;
+mod servers;
 mod storms;
 mod support;
 mod tools;

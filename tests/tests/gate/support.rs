@@ -7,9 +7,12 @@ use lab::{
     Lab,
     client::{Arrivals, Load, Pool, RunningLoad, Session, Summary},
     gate::{Gate, GateOptions},
-    process::Process,
+    process::{Process, describe},
     wait::{self, HANG},
-    wire::postgres::{Request, Target},
+    wire::{
+        Destination,
+        postgres::{Request, Target},
+    },
 };
 
 pub const REFUSAL: &str = "dbweir: the server is overloaded, try again later";
@@ -30,32 +33,44 @@ pub fn gate_with_one_slot(lab: &Lab) -> Result<Gate> {
 
 /// Clients that connect all at once, and never give up.
 pub fn burst(lab: &Lab, clients: usize, query: String) -> RunningLoad {
-    Load::patient(Arrivals::Burst(clients), query).start(&lab.clients, lab.target())
+    Load::patient(Arrivals::Burst(clients), query).start(&lab.clients, lab.destination())
 }
 
 /// About ten times the capacity, from clients that never give up. Returns once the gate sheds.
 pub fn storm(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
-    storm_at(lab, gate, lab.target())
+    storm_at(lab, gate, lab.destination())
 }
 
 /// A storm that leaves the gate's time for handshakes to the client under test.
 pub fn plaintext_storm(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
-    storm_at(lab, gate, Target { tls: None, ..lab.target() })
+    storm_at(lab, gate, Target { tls: None, ..lab.target() }.into())
 }
 
-fn storm_at(lab: &Lab, gate: &Gate, target: Target) -> Result<RunningLoad> {
+fn storm_at(lab: &Lab, gate: &Gate, destination: Destination) -> Result<RunningLoad> {
     let before = gate.status()?.shed;
     let load = Load::patient(Arrivals::steady(400.0, HANG), lab.cpu_query(ms(20)));
-    let storm = load.start(&lab.clients, target);
+    let storm = load.start(&lab.clients, destination);
     gate.wait_until("the gate sheds", |status| status.overloaded && status.shed >= before + 100)?;
     Ok(storm)
 }
 
 /// Storms the gate, and checks that every client was answered or told why not.
 pub fn weather_a_storm(lab: &Lab, gate: &Gate) -> Result<Summary> {
-    let clients = storm(lab, gate)?.stop()?.total();
+    weather_with_refusal(lab, gate, &format!("FATAL 53300: {REFUSAL}"), || Ok(()))
+}
+
+/// Like [`weather_a_storm`], for any protocol, and with something to do at its height.
+pub fn weather_with_refusal(
+    lab: &Lab,
+    gate: &Gate,
+    refusal: &str,
+    meanwhile: impl FnOnce() -> Result<()>,
+) -> Result<Summary> {
+    let storm = storm(lab, gate)?;
+    meanwhile()?;
+    let clients = storm.stop()?.total();
     assert_eq!(clients.errors, [].into());
-    assert_eq!(Vec::from_iter(clients.refusals.keys()), [&format!("FATAL 53300: {REFUSAL}")]);
+    assert_eq!(Vec::from_iter(clients.refusals.keys()), [refusal]);
     assert!(clients.answered > 0);
     Ok(clients)
 }
@@ -93,11 +108,15 @@ pub fn verifying<'c>(lab: &Lab, command: &'c mut Command) -> Result<&'c mut Comm
 
 /// Runs psql until it is turned away, and returns what it then says.
 pub fn psql_complaint(psql: &mut Command) -> Result<String> {
-    psql.args(["--no-psqlrc", "--command=SELECT 1"]);
-    let refused = wait::until_some("psql is refused", || {
-        Ok(Some(psql.output()?).filter(|output| !output.status.success()))
+    complaint(psql.args(["--no-psqlrc", "--command=SELECT 1"]))
+}
+
+/// Runs a client until it fails, and returns all that it then writes.
+pub fn complaint(client: &mut Command) -> Result<String> {
+    let refused = wait::until_some(&format!("`{}` is refused", describe(client)), || {
+        Ok(Some(client.output()?).filter(|output| !output.status.success()))
     })?;
-    Ok(String::from_utf8(refused.stderr)?)
+    Ok(String::from_utf8([refused.stdout, refused.stderr].concat())?)
 }
 
 /// Runs a probe several times at once, since any one might be granted rather than shed.

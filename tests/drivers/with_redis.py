@@ -1,0 +1,5 @@
+import os
+
+import redis
+
+assert redis.Redis(os.environ["SERVER"]).ping()
