@@ -85,6 +85,8 @@ pub struct Conn {
     pub tls: Option<tls::Overhead>,
     /// How often the server has said idle, up to two: for the login, and for the first request.
     answers: u8,
+    /// Its last request went through the line, so the next may follow at once.
+    may_follow: bool,
     accepted: bool,
     /// No longer a newcomer.
     settled: bool,
@@ -217,11 +219,8 @@ impl Conn {
             Some(lane) => lane,
             None => return Action::Pass,
         };
-        if treatment == Treatment::Bypass || self.goes_first(env) {
-            Action::Count
-        } else {
-            Action::Admit
-        }
+        self.may_follow = treatment != Treatment::Bypass && !self.goes_first(env);
+        if self.may_follow { Action::Admit } else { Action::Count }
     }
 
     /// Where idleness cannot be seen, each of the client's turns counts as a request.
@@ -242,11 +241,17 @@ impl Conn {
         }
     }
 
-    /// Whether a wait in line would be far longer than the wait for a CPU would have been.
+    /// Whether a wait in line would be far longer than the wait for a CPU would have been, or would
+    /// only let the backend's caches go cold between two short requests.
     fn goes_first(&self, env: &impl Env) -> bool {
-        let (lane, cost) = (self.lane, self.meter.cost().0);
-        cost * FAR_SHORTER < env.table().slots(lane).usual_cost().0
-            || (lane == Lane::Short && env.now().since(self.idle_since).0 > cost * LIGHT_RESTS)
+        let (slots, cost) = (env.table().slots(self.lane), self.meter.cost().0);
+        if self.lane != Lane::Short {
+            return cost * FAR_SHORTER < slots.usual_cost().0;
+        }
+        let rested = env.now().since(self.idle_since).0;
+        cost * FAR_SHORTER < slots.usual_cost().0
+            || rested > cost * LIGHT_RESTS
+            || (self.may_follow && rested < 2 * cost)
     }
 
     fn treatment(&self, env: &impl Env) -> Treatment {

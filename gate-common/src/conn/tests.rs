@@ -317,9 +317,18 @@ fn a_far_shorter_request_and_a_light_session_go_first() {
 
     let cost = Nanos::micros(300);
     let mut session = Session::pooled(cost);
-    assert_eq!((session.query(cost), session.conn.lane), (Action::Admit, Lane::Short));
-    session.pass_time(Nanos::millis(10));
-    assert_eq!((session.query(cost), session.conn.lane), (Action::Count, Lane::Short));
+    for (rest, expected) in [(1, Action::Admit), (10, Action::Count), (10, Action::Count)] {
+        session.pass_time(Nanos::millis(rest));
+        assert_eq!((session.query(cost), session.conn.lane), (expected, Lane::Short));
+    }
+}
+
+#[test]
+fn short_requests_that_come_back_to_back_wait_in_pairs() {
+    let cost = Nanos::micros(300);
+    let mut session = Session::pooled(cost);
+    let actions = [(); 4].map(|()| session.query(cost));
+    assert_eq!(actions, [Action::Count, Action::Admit, Action::Count, Action::Admit]);
 }
 
 #[test]

@@ -341,8 +341,9 @@ impl<T> Gate<T> {
         } else if load.ran > load.elapsed.mul_f64(1.2) {
             self.single_threaded_until = now;
         }
-        if now < self.single_threaded_until {
-            Load { cpus: load.cpus.min(1.0), ..load }
+        let single_threaded = load.single_threaded || now < self.single_threaded_until;
+        if single_threaded {
+            Load { cpus: load.cpus.min(1.0), single_threaded, ..load }
         } else {
             load
         }

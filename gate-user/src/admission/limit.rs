@@ -43,7 +43,7 @@ impl Controller {
             Pressure::Congested if self.cutting => self.limit,
             Pressure::Congested => {
                 self.cutting = self.limit > floor;
-                self.limit * (CONGESTED_PER_CPU / load.stretch()).max(1.0 / 3.0)
+                self.limit * (CONGESTED_PER_CPU / load.stretch()).clamp(1.0 / 3.0, 0.9)
             }
             _ => self.limit + (calm - self.limit) / 8.0,
         };

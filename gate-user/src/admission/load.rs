@@ -13,6 +13,8 @@ pub struct Load {
     /// The time that new connections waited to be accepted. That is where work queues for a
     /// single-threaded server, whose one task never waits for a CPU.
     pub unaccepted: Duration,
+    /// One thread does all of its work.
+    pub single_threaded: bool,
 }
 
 /// What a [`Load`] means for the gate.
@@ -38,6 +40,7 @@ impl Load {
             waited: Duration::ZERO,
             ran: Duration::ZERO,
             unaccepted: Duration::ZERO,
+            single_threaded: false,
         }
     }
 
@@ -60,11 +63,15 @@ impl Load {
 
     /// Whether one busy thread is all that works, while connections queue for it.
     pub fn looks_single_threaded(&self) -> bool {
-        (0.6..1.2).contains(&self.ran.div_duration_f64(self.elapsed))
+        (0.6..1.2).contains(&self.runnable())
             && self.unaccepted > (2 * self.waited).max(self.elapsed / 2)
     }
 
     pub fn pressure(&self) -> Pressure {
+        // However little of a CPU that thread gets, it can do no more once it never sleeps.
+        if self.single_threaded && self.runnable() >= 0.95 {
+            return Pressure::Congested;
+        }
         match (self.stretch(), self.usage()) {
             (..1.25, ..0.8) | (..2.0, ..0.5) => Pressure::Room,
             (..2.75, ..0.85) => Pressure::Slack,

@@ -151,7 +151,7 @@ impl Watcher {
         ensure!(!listeners.is_empty(), "nothing listens on port {port}");
         match &self.attachment {
             Some(at) if at.server.is_current(&listeners, &self.mounts) => {
-                self.cpus = self.cpus_of(&at.server)?;
+                self.cpus = at.server.cpus(&self.mounts)?;
                 Ok(())
             }
             _ => self.move_to(Server::behind(listeners, &self.mounts)?),
@@ -166,14 +166,9 @@ impl Watcher {
         })
     }
 
-    fn cpus_of(&self, server: &Server) -> Result<f64> {
-        let cpus = server.cpus(&self.mounts)?;
-        Ok(if self.shared.table.protocol().facts().single_threaded { cpus.min(1.0) } else { cpus })
-    }
-
     fn move_to(&mut self, server: Server) -> Result<()> {
         self.shared.table.set_protocol(self.protocol_of(&server));
-        self.cpus = self.cpus_of(&server)?;
+        self.cpus = server.cpus(&self.mounts)?;
         self.throttle.protect(server.pid);
         // A socket must never meet two sets of hooks.
         self.attachment = None;

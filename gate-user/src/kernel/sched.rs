@@ -66,6 +66,7 @@ impl Meter {
             cpus,
             waited,
             ran,
+            single_threaded: self.table.protocol().facts().single_threaded,
             unaccepted: Duration::from_nanos(self.unaccepted_nanos - before),
         }
     }

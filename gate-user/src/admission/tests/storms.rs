@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use gate_common::slots::{Lane, Slots};
 
-use super::{millis, sim::*};
-use crate::admission::{DropMode, Policy};
+use super::{laws::load, millis, sim::*};
+use crate::admission::{
+    DropMode, Load, Policy,
+    limit::{Controller, Demand},
+};
 
 #[test]
 fn storms_keep_their_goodput_and_end_cleanly() {
@@ -200,4 +203,14 @@ fn a_few_missed_replays_among_many_change_nothing() {
         sim.gate.replay_missed(sim.now);
         assert_eq!(sim.run(0.1)[0].breaker, None);
     }
+}
+
+#[test]
+fn a_single_thread_that_shares_its_cpu_is_full_all_the_same() {
+    let mut controller = Controller::new(1.0);
+    for _ in 0..20 {
+        let half = Load { single_threaded: true, ..load(1.0, 0.47, 2.1) };
+        controller.update(&half, Demand { waiting: true, over_limit: false });
+    }
+    assert_eq!(controller.limit(), 2);
 }
