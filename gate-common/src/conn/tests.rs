@@ -2,12 +2,16 @@ use std::cell::Cell;
 
 use super::*;
 use crate::{
+    cost::Task,
+    record::State,
     segment::FIN,
     slots::Count,
+    stats::FailOpen,
     table::{
         STALE_AFTER,
         tests::{NOW, enter, table},
     },
+    wire::Status,
 };
 
 const CHEAP: Nanos = Nanos::micros(50);

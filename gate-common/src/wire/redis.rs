@@ -10,7 +10,8 @@ impl Wire for Redis {
         servers: &["redis-server", "valkey-server"],
         single_threaded: true,
         goodbye: None,
-        // Clients match this text, so it cannot name the gate.
-        refusal: Refusal::AtOnce(b"-ERR max number of clients reached\r\n"),
+        // Clients match this text, so it cannot name the gate. Sent any sooner, it makes redis-py
+        // take the connection for a dirty one, and report that instead.
+        refusal: Refusal::InReply(b"-ERR max number of clients reached\r\n"),
     };
 }

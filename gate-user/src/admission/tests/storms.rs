@@ -214,3 +214,12 @@ fn a_single_thread_that_shares_its_cpu_is_full_all_the_same() {
     }
     assert_eq!(controller.limit(), 2);
 }
+
+#[test]
+fn a_busy_single_thread_is_not_taken_for_a_frozen_one() {
+    let (mut sim, job) = (Sim::new(1.0), Job::connection(millis(20)));
+    sim.serial = true;
+    sim.offer(job, 10.0, 2.0);
+    sim.silence = millis(1500);
+    assert!(shed(sim.offer(job, 10.0, 1.0)) > 400);
+}

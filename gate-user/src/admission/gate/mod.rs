@@ -1,15 +1,15 @@
 //! One gate: its lanes' queues, and the widths of those lanes.
 
+mod verdicts;
+
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
 };
 
-use gate_common::{
-    slots::{Lane, Slots},
-    stats::FailOpen,
-};
+use gate_common::slots::{Lane, Slots};
 
+pub use self::verdicts::Verdict;
 use super::{
     breaker::{Harm, Replays},
     elastic::Bucket,
@@ -18,7 +18,7 @@ use super::{
     load::{Load, Pressure},
     overload::Arrivals,
     pacer::{Pacer, Requests},
-    policy::{Limit, Policy, Wait},
+    policy::{Limit, Policy},
     queue::{Queue, Waiter},
     shedder::Shedder,
 };
@@ -30,17 +30,9 @@ const UNHURRIED_NEWCOMERS_PER_CPU: f64 = 16.0;
 const LONGEST_SILENCE: Duration = Duration::from_secs(1);
 const WORTH_A_GRANT: Duration = Duration::from_millis(1);
 const SINGLE_THREADED_FOR: Duration = Duration::from_secs(10);
-const OVERDUE: Verdict = Verdict::Overflow(FailOpen::LongestWait);
+
 /// Slots that turn over slowly add their lease to this.
 const ALIVE_FOR: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Grant,
-    /// Let it in, although no slot is free.
-    Overflow(FailOpen),
-    Shed,
-}
 
 /// What happened during one tick.
 #[derive(Clone, Copy, Debug)]
@@ -190,98 +182,6 @@ impl<T> Gate<T> {
         self.queues.iter().any(|queue| !queue.is_empty()) || !self.impatient.is_empty()
     }
 
-    /// Gives the number of waiters that were in its valve already.
-    pub fn arrive(&mut self, lane: Lane, waiter: Waiter<T>, now: Instant) -> usize {
-        let queue = &mut self.queues[lane as usize];
-        if lane == Lane::Newcomers {
-            if waiter.valve.wait == Wait::Nowait {
-                self.impatient.push_back(waiter);
-                return 0;
-            }
-            self.shedder.before_arrival(queue, waiter.since);
-        }
-        queue.push(waiter, now)
-    }
-
-    /// Tells of the CPU time that elastic requests have used since the last call.
-    pub fn charge_elastic(&mut self, cpu: Duration, now: Instant) {
-        self.bucket.charge(cpu, now);
-    }
-
-    /// The next waiter to leave a lane, if any does now. Call it until it gives none, each time
-    /// with the holders that there are by then: so each free slot makes exactly one grant.
-    /// While anybody waits, it must also be called every few milliseconds.
-    pub fn advance(
-        &mut self,
-        lane: Lane,
-        holders: u32,
-        now: Instant,
-    ) -> Option<(Waiter<T>, Verdict)> {
-        let slot_is_free = holders < self.width(lane, now);
-        if lane == Lane::Newcomers {
-            return self.advance_newcomers(slot_is_free, now);
-        }
-        let queue = &mut self.queues[lane as usize];
-        // The overdue go first, or a stream of more important requests would starve them.
-        if is_overdue(lane, queue.oldest()?.0, now) {
-            Some((queue.pop_oldest(now)?, if slot_is_free { Verdict::Grant } else { OVERDUE }))
-        } else if slot_is_free {
-            Some((queue.pop_next(false, now)?, Verdict::Grant))
-        } else {
-            None
-        }
-    }
-
-    fn advance_newcomers(
-        &mut self,
-        slot_is_free: bool,
-        now: Instant,
-    ) -> Option<(Waiter<T>, Verdict)> {
-        let (may_shed, newest_first) =
-            (self.may_shed(now), self.policy.newest_first && self.is_overloaded());
-        let grant = if self.database_silent {
-            Verdict::Overflow(FailOpen::DatabaseSilent)
-        } else {
-            Verdict::Grant
-        };
-        let queue = &mut self.queues[Lane::Newcomers as usize];
-        if slot_is_free && let Some(waiter) = queue.pop_next(newest_first, now) {
-            return Some((waiter, grant));
-        }
-        if let Some(waiter) = self.impatient.pop_front() {
-            let verdict = match (slot_is_free, self.seen_alive) {
-                (true, _) => grant,
-                (false, true) => Verdict::Shed,
-                (false, false) => Verdict::Overflow(FailOpen::DatabaseSilent),
-            };
-            return Some((waiter, verdict));
-        }
-        if slot_is_free {
-            self.shedder.slot_stands_free(now);
-            return None;
-        }
-        let (since, valve) = queue.oldest()?;
-        let victim = if !is_overdue(Lane::Newcomers, since, now) {
-            (may_shed && self.shedder.should_drop(queue, now)).then(|| queue.pop_victim(now))??
-        } else if may_shed && valve.wait != Wait::Patient {
-            queue.pop_oldest(now)?
-        } else {
-            return Some((queue.pop_oldest(now)?, OVERDUE));
-        };
-        self.shedder.dropped(now);
-        Some((victim, Verdict::Shed))
-    }
-
-    /// Empties the queues, for a gate that steps aside.
-    pub fn drain(&mut self, now: Instant) -> impl Iterator<Item = Waiter<T>> {
-        self.shedder.stand_down(now);
-        let queued = self
-            .queues
-            .iter_mut()
-            .flat_map(move |queue| std::iter::from_fn(move || queue.pop_oldest(now)));
-        queued.chain(self.impatient.drain(..))
-    }
-
     pub fn judge(&self, holder: Holder, is_asleep: impl FnOnce() -> bool) -> Option<Lapse> {
         self.leases.judge(holder, self.is_overloaded(), is_asleep)
     }
@@ -311,10 +211,13 @@ impl<T> Gate<T> {
         let over_limit = Lane::ALL.into_iter().any(is_over);
         self.bucket.set_rate(seen.elastic_share * seen.load.cpus);
         self.load = seen.load;
-        self.database_silent = seen.silence >= LONGEST_SILENCE;
+        // A single thread accepts nothing while it works through what it has accepted already.
+        let works_alone = seen.load.single_threaded && seen.load.pressure() != Pressure::Room;
+        self.database_silent = seen.silence >= LONGEST_SILENCE && !works_alone;
         self.seen_alive = seen.since_greeting < ALIVE_FOR + self.leases.lease(Lane::Newcomers);
         self.replays.tick();
-        self.leases.update(&seen.finished, seen.load.stretch());
+        let queued_within = if works_alone { seen.newcomers().into() } else { 1.0 };
+        self.leases.update(&seen.finished, seen.load.stretch().max(queued_within));
         self.count_rivals(seen, now);
         if self.policy.limit == Limit::Auto {
             self.controller
@@ -349,16 +252,6 @@ impl<T> Gate<T> {
         }
     }
 
-    fn may_shed(&self, now: Instant) -> bool {
-        // One odd tick must not end an overload: the whole queue would be let in.
-        let has_room = self.policy.limit == Limit::Auto
-            && self.roomy_ticks >= if self.is_overloaded() { 3 } else { 1 };
-        !has_room
-            && self.seen_alive
-            && !self.database_silent
-            && self.replays.open_for(now).is_none()
-    }
-
     /// A grant costs a tenth of the shortest requests. Pacing them wins that back if they queue
     /// for each other's locks, which shows as far more under way than are runnable.
     fn pacing_short_pays(&self, seen: &Observation) -> bool {
@@ -385,8 +278,4 @@ impl<T> Gate<T> {
         follow(&mut self.rivals_of_requests, paced);
         follow(&mut self.rivals_of_newcomers, limited);
     }
-}
-
-fn is_overdue(lane: Lane, since: Instant, now: Instant) -> bool {
-    now >= since + lane.longest_wait().duration()
 }

@@ -1,0 +1,102 @@
+//! What the server's bytes do to a connection.
+
+use super::{Conn, Env, Turn};
+use crate::{
+    cost::Task,
+    origin::Treatment,
+    record::{Awaits, State},
+    segment::Segment,
+    slots::Lane,
+    table::Entry,
+    time::Nanos,
+    wire::Status,
+};
+
+impl Conn {
+    /// Whether some of these bytes are being sent for the first time, and could matter.
+    pub fn is_new(&self, reply: &Segment) -> bool {
+        !self.opaque && reply.end().is_after(self.sent)
+    }
+
+    /// The backend that wrote the reply which `task` is sending.
+    pub fn writer(&self, task: Task) -> u32 {
+        self.meter.pid().filter(|_| self.is(Turn::Server)).unwrap_or(task.pid)
+    }
+
+    /// The server sent new data. True if the daemon must be woken.
+    pub fn reply(&mut self, segment: &Segment, status: Status, task: Task, env: &impl Env) -> bool {
+        self.sent = segment.end();
+        if !self.settled && self.meter.pid().is_none() {
+            env.table().greeted(env.now());
+        }
+        let was_idle = self.is(Turn::Idle);
+        self.meter.sent(task, !self.is(Turn::Server));
+
+        let entry = self.entry(env.table());
+        let parked =
+            entry.is_some_and(|entry| matches!(entry.state(), State::Waiting | State::Granted));
+        if parked && !segment.ack.is_after(self.expected) {
+            // It still works on something older, so the client is pipelining. Leave it alone.
+            self.meter.forget();
+            return false;
+        }
+
+        if matches!(status, Status::AcceptsTls | Status::DeclinesTls) {
+            env.table().set_declines_tls(status == Status::DeclinesTls);
+        }
+        if status == Status::Replicating {
+            self.announce_at = self.announce_at.max(Nanos(1));
+        }
+        if status == Status::Answered {
+            self.answers = 2;
+            self.opaque = !self.is_newcomer(env);
+        }
+        if matches!(status, Status::Answered | Status::Failed) {
+            self.turn.set(Turn::Server as u64);
+            return self.rest(entry, env);
+        }
+        if status != Status::Idle {
+            self.turn.set(Turn::Server as u64);
+            return match entry {
+                // The parked bytes got in by another way.
+                Some(entry) if parked => entry.finish(env.stats(), env.now()),
+                Some(entry) => {
+                    entry.record.touch(self.awaits_server(), env.now());
+                    false
+                }
+                None => false,
+            };
+        }
+
+        // Elastic work is charged even if its slot has lapsed.
+        let elastic = (self.answers > 0 && self.treatment(env) == Treatment::Elastic)
+            .then_some(Lane::Elastic);
+        if let Some(lane) = elastic.or(entry.map(|entry| entry.lane())) {
+            env.stats().finished(lane).cpu_nanos.add(self.meter.spent().0);
+        }
+        // A login says nothing of requests. Two answers in a row mean a pipeline.
+        if was_idle || self.answers == 0 {
+            self.meter.forget();
+        } else {
+            self.meter.answered();
+        }
+        self.answers = self.answers.saturating_add(1).min(2);
+        if Lane::for_cost(self.meter.cost()).is_some() {
+            self.idle_since = env.now();
+        }
+        self.expected = segment.ack;
+        self.turn.set(Turn::Idle as u64);
+        self.rest(entry, env)
+    }
+
+    /// The server has nothing left to do. Only a newcomer keeps its slot.
+    fn rest(&mut self, entry: Option<Entry>, env: &impl Env) -> bool {
+        match entry {
+            Some(entry) if entry.state() == State::Holding && self.is_newcomer(env) => {
+                entry.record.touch(Awaits::Client, env.now());
+                false
+            }
+            _ => self.release(env),
+        }
+    }
+}
