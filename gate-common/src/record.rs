@@ -98,12 +98,6 @@ pub enum Awaits {
     Server { pid: Option<u32> },
 }
 
-impl Awaits {
-    pub fn pid(self) -> Option<u32> {
-        if let Self::Server { pid } = self { pid } else { None }
-    }
-}
-
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Record {
@@ -117,7 +111,7 @@ pub struct Record {
     pub checked: Word,
 }
 
-const CLIENT: u64 = u64::MAX;
+const CLIENT: u64 = 1 << 32;
 
 impl Record {
     /// When it began to wait, to hold, or to be shed.
@@ -131,19 +125,28 @@ impl Record {
     }
 
     pub fn awaits(&self) -> Awaits {
-        match self.awaits.get() {
-            CLIENT => Awaits::Client,
-            0 => Awaits::Server { pid: None },
-            pid => Awaits::Server { pid: Some(pid as u32) },
+        if self.awaits.get() & CLIENT == 0 {
+            Awaits::Server { pid: self.backend() }
+        } else {
+            Awaits::Client
         }
+    }
+
+    /// The PID of its backend, if that is known.
+    pub fn backend(&self) -> Option<u32> {
+        Some(self.awaits.get() as u32).filter(|&pid| pid != 0)
     }
 
     pub fn touch(&self, awaits: Awaits, now: Nanos) {
         self.active.set(now.0);
         self.awaits.set(match awaits {
-            Awaits::Client => CLIENT,
+            Awaits::Client => self.awaits.get() | CLIENT,
             Awaits::Server { pid } => pid.unwrap_or(0).into(),
         });
+    }
+
+    pub(crate) fn forget_backend(&self) {
+        self.awaits.set(0);
     }
 
     pub(crate) fn restart(&self, now: Nanos) {

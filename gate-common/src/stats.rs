@@ -86,7 +86,10 @@ pub struct Finished {
 pub struct Stats {
     /// New connections.
     pub offered: [Word; CLASSES],
-    /// Those that went on to finish their handshake with the database.
+    /// While observing: what found no slot, and the new connections among them in an overload.
+    pub would_wait: [Word; CLASSES],
+    pub at_risk: [Word; CLASSES],
+    /// New connections that went on to finish their handshake with the database.
     pub established: Word,
     pub requests: Word,
     /// Requests on connections whose replies the gate has never understood.

@@ -12,7 +12,7 @@ use gate_common::{
     segment::{Packet, Segment},
     slots::Lane,
     stats::{FailOpen, opaque},
-    table::{Entry, MOST_WAITING_NEWCOMERS},
+    table::{Entry, MOST_WAITING_NEWCOMERS, Stance},
 };
 
 use crate::{
@@ -38,6 +38,14 @@ pub fn claim(kernel: &Kernel, lane: Lane, hint: u64, awaits: Awaits) -> Option<E
 
 /// Makes a claimed record a waiter, or a holder over the limit if its segment cannot be parked.
 pub fn wait(kernel: &Kernel, entry: &Entry, origin: Origin, skb: &Skb, segment: &Segment) -> i32 {
+    let stance = kernel.table().stance();
+    if stance != Stance::Enforcing {
+        let (stats, class) = (kernel.stats(), origin.class.index());
+        stats.would_wait[class].add(1);
+        stats.at_risk[class].add((stance == Stance::ObservingOverload && segment.is_syn()).into());
+        entry.shift(State::Holding);
+        return PASS;
+    }
     let size = skb.size() as usize;
     let parked = if entry.slots().count().waiters >= MOST_WAITING_NEWCOMERS {
         Err(FailOpen::TableFull)

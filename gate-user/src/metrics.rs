@@ -3,15 +3,16 @@
 use std::fmt;
 
 use gate_common::stats::Histogram;
+use procfs::process::Process;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text},
-    metrics::MetricType,
+    metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
 
 use crate::{
-    admission::Harm,
+    admission::{Harm, Mode},
     snapshot::{ClassSnapshot, Depths, Distribution, GateSnapshot, Snapshot},
 };
 
@@ -20,6 +21,16 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 pub fn render(snapshot: Snapshot) -> String {
     let (mut registry, mut output) = (Registry::default(), String::new());
     registry.register_collector(Box::new(snapshot));
+    if let Ok(stat) = Process::myself().and_then(|process| process.stat()) {
+        let cpu = (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64;
+        registry.register(
+            "process_cpu_seconds",
+            "The daemon's own CPU time",
+            ConstCounter::new(cpu),
+        );
+        let memory = ConstGauge::new((stat.rss * procfs::page_size()) as i64);
+        registry.register("process_resident_memory_bytes", "The daemon's own memory", memory);
+    }
     text::encode(&mut output, &registry).expect("writing to a string cannot fail");
     output
 }
@@ -66,6 +77,7 @@ const fn metric(
 
 const METRICS: &[Metric] = &[
     metric("attached", "Whether the gate is attached to its database", |gate| gauge(gate.attached)),
+    metric("observing", "Whether the gate only observes", |gate| gauge(gate.mode == Mode::Observe)),
     metric("limit", "How many may hold a slot in each lane", |gate| gauge(gate.limit)),
     metric("holders", "Connections that hold a slot", |gate| gauge(gate.holders)),
     metric("waiters", "New connections and requests that wait for a slot", |gate| {
@@ -86,6 +98,14 @@ const METRICS: &[Metric] = &[
     }),
     metric("shed", "New connections that were refused", |gate| {
         by_class(gate, |class| Value::Counter(class.shed))
+    }),
+    metric(
+        "would_wait",
+        "New connections and requests that found no slot while observing",
+        |gate| by_class(gate, |class| Value::Counter(class.would_wait)),
+    ),
+    metric("at_risk", "New connections that might have been refused while observing", |gate| {
+        by_class(gate, |class| Value::Counter(class.at_risk))
     }),
     metric("shed_by_reset", "Refusals that were a reset, with no message", |gate| {
         counter(gate.shed_by_reset)

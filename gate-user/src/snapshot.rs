@@ -1,12 +1,13 @@
 //! Everything that the daemon reports. `status`, the log and `/metrics` all read this.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, ops::Add, time::Duration};
 
 use gate_common::{stats::Histogram, time::Nanos};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    admission::{Harm, Priority, Wait},
+    admission::{Harm, Mode, Priority, Wait},
+    config::GateConfig,
     kernel::sched::Source,
 };
 
@@ -17,11 +18,12 @@ pub struct Snapshot {
 }
 
 /// Counts run from the daemon's start.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GateSnapshot {
     pub name: String,
     pub port: u16,
     pub protocol: String,
+    pub mode: Mode,
     pub attached: bool,
     /// What the gate is doing and why, in one sentence.
     pub summary: String,
@@ -37,6 +39,8 @@ pub struct GateSnapshot {
     pub offered: u64,
     pub shed: u64,
     pub shed_by_reset: u64,
+    pub would_wait: u64,
+    pub at_risk: u64,
     pub requests: u64,
     pub unreadable_requests: u64,
     pub unreadable_share: f64,
@@ -60,6 +64,64 @@ pub struct GateSnapshot {
     pub detail: Detail,
 }
 
+impl GateSnapshot {
+    /// A gate that is not running.
+    pub fn detached(config: &GateConfig, reason: &str) -> Self {
+        Self {
+            name: config.name().into(),
+            port: config.port(),
+            protocol: config.protocol().map_or("unknown", |protocol| protocol.facts().name).into(),
+            mode: config.policy().mode,
+            summary: format!("Detached, because {reason}."),
+            ..Self::default()
+        }
+    }
+}
+
+/// What `top` shows of a gate beside its snapshot.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Crowd {
+    /// The heaviest first.
+    pub valves: Vec<ValveRow>,
+    /// The longest first.
+    pub holders: Vec<HolderRow>,
+    pub sojourn: Totals,
+    pub sched_latency: Totals,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ValveRow {
+    pub address: IpAddr,
+    pub cgroup_id: Option<u64>,
+    pub class: String,
+    /// Arrivals that had to wait.
+    pub per_second: f64,
+    pub waiters: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HolderRow {
+    /// As the database numbers it.
+    pub pid: Option<u32>,
+    pub lane: String,
+    pub held: Duration,
+    pub lapsed: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub count: u64,
+    pub sum: Duration,
+}
+
+impl Add for Totals {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { count: self.count + other.count, sum: self.sum + other.sum }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClassSnapshot {
     pub name: String,
@@ -69,11 +131,13 @@ pub struct ClassSnapshot {
     pub offered: u64,
     pub shed: u64,
     pub parked: u64,
+    pub would_wait: u64,
+    pub at_risk: u64,
     #[serde(skip)]
     pub sojourn: Distribution,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Hold {
     pub p95_seconds: f64,
     pub longest_seconds: f64,
@@ -142,6 +206,10 @@ impl Distribution {
             counts: std::array::from_fn(|at| self.counts[at] - earlier.counts[at]),
             sum: self.sum - earlier.sum,
         }
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals { count: self.count(), sum: self.sum }
     }
 
     pub fn count(&self) -> u64 {

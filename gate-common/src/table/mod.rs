@@ -25,12 +25,23 @@ pub const STALE_AFTER: Nanos = Nanos::millis(500);
 /// How long a shed connection's tuple is steered to the refuser, unless it is accepted sooner.
 pub const STEER_FOR: Nanos = Nanos::millis(1_500);
 
+/// What becomes of a segment that finds no slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stance {
+    Enforcing,
+    /// It is counted, and passes.
+    Observing,
+    /// The same, during what an enforcing gate would call an overload.
+    ObservingOverload,
+}
+
 /// All zeroes is an empty table with a stale heartbeat.
 #[repr(C)]
 pub struct Table {
     heartbeat: Word,
     unanswered_since: Word,
     last_greeting: Word,
+    stance: Word,
     protocol: Word,
     declines_tls: Word,
     probe_resting: Word,
@@ -90,6 +101,18 @@ impl Table {
         match self.unanswered_since.get() {
             0 => Nanos(0),
             since => now.since(Nanos(since)),
+        }
+    }
+
+    pub fn set_stance(&self, stance: Stance) {
+        self.stance.set(stance as u64);
+    }
+
+    pub fn stance(&self) -> Stance {
+        match self.stance.get() {
+            0 => Stance::Enforcing,
+            1 => Stance::Observing,
+            _ => Stance::ObservingOverload,
         }
     }
 
@@ -187,6 +210,7 @@ impl Table {
                 self.at(index).record.tag.set(Tag::new(generation, lane).0);
                 let entry = self.at(index);
                 entry.record.restart(now);
+                entry.record.forget_backend();
                 return Some(entry);
             }
             // Callers with one hint must not all walk the same records.

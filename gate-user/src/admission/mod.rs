@@ -26,7 +26,7 @@ pub use self::{
     lease::{Finished, Holder, Lapse},
     load::Load,
     overload::Arrivals,
-    policy::{DropMode, Limit, Policy, Priority, Wait},
+    policy::{DropMode, Limit, Mode, Policy, Priority, Wait},
     probing::Probing,
     queue::{Queue, Valve, Waiter},
 };

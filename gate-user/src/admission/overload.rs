@@ -10,7 +10,7 @@ use std::{
 };
 
 /// The sojourn that may mean overload.
-const LONG_SOJOURN: Duration = Duration::from_millis(400);
+pub const LONG_SOJOURN: Duration = Duration::from_millis(400);
 /// Arrivals must outrun those served by this factor, in both halves of this many ticks. A storm
 /// shows soon, and a mild excess takes longer to tell from chance.
 const EVIDENCE: [(usize, f64); 2] = [(4, 2.0), (HISTORY, 1.1)];

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
+    pub mode: Mode,
     pub limit: Limit,
     /// The sojourn that CoDel holds, once overloaded.
     pub target: Duration,
@@ -21,6 +22,7 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         Self {
+            mode: Mode::Enforce,
             limit: Limit::Auto,
             target: Duration::from_millis(20),
             drop_mode: DropMode::Jump,
@@ -35,6 +37,15 @@ impl Default for Policy {
 pub enum Limit {
     Auto,
     Fixed(NonZeroU32),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Count what would have waited, and touch nothing.
+    Observe,
 }
 
 /// How shedding begins.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     codel::{Codel, RESERVE},
-    overload::{Arrivals, Overload},
+    overload::{Arrivals, LONG_SOJOURN, Overload},
     policy::{DropMode, Policy},
     queue::Queue,
 };
@@ -69,6 +69,11 @@ impl Shedder {
 
     pub fn record(&mut self, arrivals: Arrivals, in_service: u32) {
         self.overload.record(arrivals, in_service);
+    }
+
+    /// Whether arrivals would mean overload, had they been made to wait.
+    pub fn sees_excess(&self) -> bool {
+        self.overload.evidence(LONG_SOJOURN).is_some()
     }
 
     /// Called each tick in which shedding is allowed.

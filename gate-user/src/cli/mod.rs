@@ -1,18 +1,32 @@
 //! The command line.
 
+mod doctor;
 mod run;
 mod status;
+mod top;
 
-use std::path::PathBuf;
+use std::{
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
+use anyhow::{Context, Result, ensure};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
-use crate::{config, daemon::control, kernel::quota::Quotas};
+use crate::{
+    config::{self, Config},
+    daemon::{
+        Certificate,
+        control::{self, Request},
+    },
+    kernel::quota::Quotas,
+};
 
 /// An admission gate that keeps a database answering under overload
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "dbweir", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -24,8 +38,30 @@ enum Command {
     Run(run::Args),
     /// Show what each gate is doing; exits 0 if all are attached
     Status(status::Args),
+    /// Watch a gate, its heaviest clients and its holders
+    Top(top::Args),
+    /// Change tunables until the next reload; `set mode=observe` is the off switch
+    Set {
+        /// Of mode, limit, target, drop_mode, grace_count and newest_first
+        #[arg(required = true, value_name = "KEY=VALUE")]
+        settings: Vec<String>,
+        /// The gate to change [default: all]
+        #[arg(long, value_name = "NAME")]
+        gate: Option<String>,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Apply the config file again; a bad one changes nothing
+    Reload(Daemon),
+    /// Check a config file, and the certificates that it names
+    Check { file: PathBuf },
+    /// Check that this host can run a gate, and find servers worth gating
+    Doctor(doctor::Args),
     /// Undo the CPU quotas that a crashed daemon has left
     Restore(Daemon),
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    Generate { dir: PathBuf },
 }
 
 #[derive(clap::Args)]
@@ -35,10 +71,23 @@ struct Daemon {
     control_socket: PathBuf,
 }
 
+impl Daemon {
+    fn ask<T: serde::de::DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        control::ask(&self.control_socket, request)
+    }
+}
+
 pub fn run() -> Result<()> {
     match Cli::parse().command {
         Command::Run(args) => run::run(args),
         Command::Status(args) => status::run(&args),
+        Command::Top(args) => top::run(&args),
+        Command::Set { settings, gate, daemon } => {
+            daemon.ask(&Request::Set { gate, settings: pairs(&settings)? })
+        }
+        Command::Reload(daemon) => daemon.ask(&Request::Reload),
+        Command::Check { file } => check(&file),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Restore(Daemon { control_socket }) => {
             ensure!(
                 !control::is_served(&control_socket),
@@ -46,5 +95,40 @@ pub fn run() -> Result<()> {
             );
             Quotas::recover(&control_socket).map(drop)
         }
+        Command::Generate { dir } => generate(&dir),
     }
+}
+
+/// Takes `key=value`, and `key value` too.
+fn pairs(words: &[String]) -> Result<Vec<(String, String)>> {
+    let (mut words, mut pairs) = (words.iter(), Vec::new());
+    while let Some(word) = words.next() {
+        let pair = word.split_once('=').or_else(|| Some((word.as_str(), words.next()?.as_str())));
+        let (key, value) =
+            pair.with_context(|| format!("{word:?} has no value; write it as KEY=VALUE"))?;
+        pairs.push((key.into(), value.into()));
+    }
+    Ok(pairs)
+}
+
+fn check(file: &Path) -> Result<()> {
+    let config = Config::load(file)?;
+    config.gates.iter().try_for_each(|gate| Certificate::load(gate).map(drop))?;
+    let gates: Vec<_> = config
+        .gates
+        .iter()
+        .map(|gate| format!("\"{}\" on port {}", gate.name(), gate.port()))
+        .collect();
+    let gates = if gates.is_empty() { "none".into() } else { gates.join(", ") };
+    Ok(writeln!(io::stdout(), "The config is valid. Its gates: {gates}.")?)
+}
+
+fn generate(dir: &Path) -> Result<()> {
+    let [man, completions] = ["man", "completions"].map(|name| dir.join(name));
+    [&man, &completions].into_iter().try_for_each(fs::create_dir_all)?;
+    clap_mangen::generate_to(Cli::command(), man)?;
+    for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
+        clap_complete::generate_to(shell, &mut Cli::command(), "dbweir", &completions)?;
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 use tracing::Level;
 
@@ -44,25 +44,26 @@ pub fn run(args: Args) -> Result<()> {
         (Some(path), _) => Config::load(path)?,
         (None, port) => Config::for_port(port.expect("the group requires one of the two")),
     };
-    ensure!(
-        !config.gates.is_empty(),
-        "the config has no gate; add a [[gate]] with a name and a port"
-    );
     config.control_socket = args.control_socket.unwrap_or(config.control_socket);
     config.metrics_listen = args.metrics_listen.unwrap_or(config.metrics_listen);
 
     let level = if args.verbose { Level::DEBUG } else { Level::INFO };
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         // A log that cannot be written must not stop the gate.
         .log_internal_errors(false)
         .with_target(false)
-        .with_max_level(level)
-        .init();
+        .with_max_level(level);
+    // The journal has a clock of its own.
+    if std::env::var_os("JOURNAL_STREAM").is_some() {
+        log.without_time().init()
+    } else {
+        log.init()
+    }
     let sched_source = match args.sched_source {
         SchedSource::Auto => None,
         SchedSource::Tracepoints => Some(Source::Tracepoints),
         SchedSource::Schedstat => Some(Source::Schedstat),
     };
-    daemon::run(&config, sched_source)
+    daemon::run(&config, args.config, sched_source)
 }

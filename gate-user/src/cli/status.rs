@@ -8,8 +8,9 @@ use std::{
 use anyhow::{Result, bail};
 
 use crate::{
-    daemon::control,
-    snapshot::{ClassSnapshot, GateSnapshot},
+    admission::Mode,
+    daemon::control::Request,
+    snapshot::{ClassSnapshot, GateSnapshot, Snapshot},
 };
 
 #[derive(clap::Args)]
@@ -22,9 +23,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let snapshot = control::status(&args.daemon.control_socket)?;
+    let snapshot: Snapshot = args.daemon.ask(&Request::Status)?;
     let text = if args.json {
         serde_json::to_string_pretty(&snapshot)?
+    } else if snapshot.gates.is_empty() {
+        "No gate is configured, so nothing is enforced.".into()
     } else {
         snapshot.gates.iter().map(describe).collect::<Vec<_>>().join("\n\n")
     };
@@ -36,6 +39,15 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn describe(gate: &GateSnapshot) -> String {
+    let headline =
+        format!("{} ({}, port {}): {}", gate.name, gate.protocol, gate.port, gate.summary);
+    if !gate.attached {
+        return headline;
+    }
+    let fate = |parked, shed, would_wait, at_risk| match gate.mode {
+        Mode::Enforce => format!("{parked} parked, {shed} shed"),
+        Mode::Observe => format!("{would_wait} would have waited, {at_risk} at risk of refusal"),
+    };
     let time = |seconds| format!("{:.1?}", Duration::from_secs_f64(seconds));
     let reasons = gate.fail_open_by_reason.iter().filter(|(_, count)| **count > 0);
     let reasons: Vec<_> = reasons.map(|(reason, count)| format!("{count} {reason}")).collect();
@@ -81,18 +93,19 @@ fn describe(gate: &GateSnapshot) -> String {
     let elastic = gate
         .elastic_share
         .map(|share| ("elastic", format!("may use {:.0}% of the CPUs", 100.0 * share)));
-    let classes = gate.classes.iter().filter(|_| gate.classes.len() > 1).map(|class| {
-        let ClassSnapshot { name, priority, offered, parked, shed, .. } = class;
-        (
-            "class",
-            format!("{name}: priority {priority}, {offered} offered, {parked} parked, {shed} shed"),
-        )
-    });
+    let classes =
+        gate.classes.iter().filter(|_| gate.classes.len() > 1 || gate.mode == Mode::Observe).map(
+            |class| {
+                let ClassSnapshot { name, priority, offered, .. } = class;
+                let fate = fate(class.parked, class.shed, class.would_wait, class.at_risk);
+                ("class", format!("{name}: priority {priority}, {offered} offered, {fate}"))
+            },
+        );
     let rows: String = rows
         .into_iter()
         .chain(elastic)
         .chain(classes)
         .map(|(label, text)| format!("\n  {label:<13}{text}"))
         .collect();
-    format!("{} ({}, port {}): {}{rows}", gate.name, gate.protocol, gate.port, gate.summary)
+    headline + &rows
 }

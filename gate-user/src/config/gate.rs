@@ -5,13 +5,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::{Result, anyhow, bail};
 use gate_common::{abi::MOST_MATCHES, origin::CLASSES, wire::Protocol};
 use ipnet::Ipv6Net;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use toml::Spanned;
 
-use super::{Mistake, values::*};
-use crate::admission::{DropMode, Limit, Policy, Priority, Wait};
+use super::{Mistake, printable, values::*};
+use crate::admission::{DropMode, Limit, Mode, Policy, Priority, Wait};
 
 /// The class of those whom no other matches.
 pub const DEFAULT_CLASS: &str = "default";
@@ -23,6 +24,7 @@ pub struct GateConfig {
     pub(super) name: Spanned<Name>,
     pub(super) port: Spanned<Port>,
     protocol: Option<ProtocolName>,
+    mode: Option<Mode>,
     limit: Option<Limit>,
     target: Option<Target>,
     drop_mode: Option<DropMode>,
@@ -72,6 +74,7 @@ impl GateConfig {
     pub fn policy(&self) -> Policy {
         let default = Policy::default();
         Policy {
+            mode: self.mode.unwrap_or(default.mode),
             limit: self.limit.unwrap_or(default.limit),
             target: self.target.map_or(default.target, |target| target.0),
             drop_mode: self.drop_mode.unwrap_or(default.drop_mode),
@@ -79,6 +82,28 @@ impl GateConfig {
             newest_first: self.newest_first.unwrap_or(default.newest_first),
             has_priorities: self.classes.iter().any(|class| class.priority != Priority::default()),
         }
+    }
+
+    /// Changes one tunable, whose value is written as in the file, or without its quotes.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        fn parse<T: DeserializeOwned>(key: &str, value: &str) -> Result<Option<T>> {
+            let value = value.parse().unwrap_or_else(|_| toml::Value::from(value));
+            T::deserialize(value)
+                .map(Some)
+                .map_err(|error| anyhow!("cannot set {key}: {}", printable(error.message())))
+        }
+        match key {
+            "mode" => self.mode = parse(key, value)?,
+            "limit" => self.limit = parse(key, value)?,
+            "target" => self.target = parse(key, value)?,
+            "drop_mode" => self.drop_mode = parse(key, value)?,
+            "grace_count" => self.grace_count = parse(key, value)?,
+            "newest_first" => self.newest_first = parse(key, value)?,
+            _ => bail!(
+                "cannot set {key:?}; the keys are mode, limit, target, drop_mode, grace_count and newest_first"
+            ),
+        }
+        Ok(())
     }
 
     /// The files of the refuser's certificate chain and of its key.

@@ -65,10 +65,7 @@ impl Config {
                 .iter()
                 .filter(|&&byte| byte == b'\n')
                 .count();
-            // The message may quote the file.
-            let message: String =
-                mistake.message.chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
-            anyhow!("{}, line {line}: {message}", path.display())
+            anyhow!("{}, line {line}: {}", path.display(), printable(&mistake.message))
         })
     }
 
@@ -104,6 +101,11 @@ impl Config {
         }
         Ok(config)
     }
+}
+
+/// Makes other people's text safe for a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 #[derive(Debug)]

@@ -77,3 +77,23 @@ fn networks_and_cgroups_are_read_as_people_write_them() {
     assert_eq!(networks, ["::ffff:10.0.5.0/120", "::ffff:10.1.1.1/128", "::1/128"]);
     assert!(class.cgroups().eq([Path::new("system.slice/a.service")]));
 }
+
+#[test]
+fn tunables_are_set_with_or_without_quotes() {
+    let mut gate = GateConfig::for_port(NonZeroU16::MIN);
+    for (key, value) in
+        [("mode", "observe"), ("target", "\"5ms\""), ("limit", "7"), ("newest_first", "false")]
+    {
+        gate.set(key, value).unwrap();
+    }
+    let file =
+        "[[gate]]\nname='main'\nport=1\nmode='observe'\ntarget='5ms'\nlimit=7\nnewest_first=false";
+    assert_eq!(gate.policy(), load(file).unwrap().gates[0].policy());
+    assert!(
+        gate.set("limit", "0")
+            .unwrap_err()
+            .to_string()
+            .starts_with("cannot set limit: invalid value")
+    );
+    assert!(gate.set("port", "2").unwrap_err().to_string().contains("the keys are mode"));
+}

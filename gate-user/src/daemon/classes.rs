@@ -1,8 +1,8 @@
 //! A gate's classes, under the numbers by which the kernel side knows them.
 
-use std::path::Path;
+use std::{collections::VecDeque, path::Path};
 
-use gate_common::origin::{ClassId, Match, Treatment};
+use gate_common::origin::{CLASSES, ClassId, Match, Treatment};
 use ipnet::Ipv6Net;
 
 use crate::{
@@ -34,11 +34,27 @@ impl Class<'_> {
 pub struct Classes {
     pub config: GateConfig,
     ids: Vec<ClassId>,
+    /// The ids that no class has, the longest unused first.
+    spare: VecDeque<ClassId>,
 }
 
 impl Classes {
     pub fn new(config: GateConfig) -> Self {
-        Self { ids: (1..=config.classes.len() as u8).map(ClassId).collect(), config }
+        let mut spare: VecDeque<_> = (1..CLASSES as u8).map(ClassId).collect();
+        Self { ids: spare.drain(..config.classes.len()).collect(), spare, config }
+    }
+
+    /// Open connections carry their class's id, so a class keeps it for as long as it keeps its name.
+    pub fn succeeded_by(&self, config: GateConfig) -> Self {
+        let kept = |name: &str| self.iter().find(|class| class.name == name).map(|class| class.id);
+        let kept: Vec<_> = config.classes.iter().map(|class| kept(class.name())).collect();
+        let mut spare = self.spare.clone();
+        spare.extend(self.ids.iter().filter(|&&id| !kept.contains(&Some(id))));
+        let ids = kept
+            .into_iter()
+            .map(|id| id.or_else(|| spare.pop_front()).expect("the config has been checked"))
+            .collect();
+        Self { config, ids, spare }
     }
 
     /// In the order of the config, and the default last.
@@ -81,5 +97,23 @@ impl Classes {
 
     fn matches(&self) -> impl Iterator<Item = Match> {
         self.ids.iter().enumerate().map(|(position, &id)| Match::new(position, id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(names: &[&str]) -> GateConfig {
+        let classes: String =
+            names.iter().map(|name| format!("[[class]]\nname = '{name}'\n")).collect();
+        toml::from_str(&format!("name = 'a'\nport = 1\n{classes}")).unwrap()
+    }
+
+    #[test]
+    fn a_class_keeps_its_id_and_a_removed_ones_is_not_given_out_soon() {
+        let classes = Classes::new(config(&["a", "b"])).succeeded_by(config(&["c", "b"]));
+        assert_eq!(classes.ids, [ClassId(3), ClassId(2)]);
+        assert_eq!(classes.get(ClassId(1)).name, DEFAULT_CLASS);
     }
 }

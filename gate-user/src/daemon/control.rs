@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -21,15 +21,23 @@ use tokio::{
 };
 
 use super::{ACCEPT_RETRY, Gates};
-use crate::snapshot::Snapshot;
+use crate::admission::TICK;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_REQUEST: u64 = 4096;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Request {
+pub enum Request {
+    /// Gives a [`Snapshot`](crate::snapshot::Snapshot).
     Status,
+    /// Gives that, and a [`Crowd`](crate::snapshot::Crowd) for each of its gates.
+    Top,
+    Set {
+        gate: Option<String>,
+        settings: Vec<(String, String)>,
+    },
+    Reload,
 }
 
 pub(super) struct Server {
@@ -88,25 +96,43 @@ impl Drop for Server {
 async fn answer(mut stream: tokio::net::UnixStream, gates: Gates) -> Result<()> {
     let mut line = String::new();
     BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_line(&mut line).await?;
-    let Request::Status = serde_json::from_str(&line)?;
-    Ok(stream.write_all(&serde_json::to_vec(&gates.snapshot())?).await?)
+    let request = serde_json::from_str(&line)?;
+    let answer =
+        serde_json::to_vec(&carry_out(&request, &gates).map_err(|error| format!("{error:#}")))?;
+    if matches!(request, Request::Set { .. } | Request::Reload) {
+        // By then every thread has taken up the change.
+        tokio::time::sleep(2 * TICK).await;
+    }
+    Ok(stream.write_all(&answer).await?)
+}
+
+fn carry_out(request: &Request, gates: &Gates) -> Result<serde_json::Value> {
+    let mut gates = gates.lock().unwrap();
+    Ok(match request {
+        Request::Status => serde_json::to_value(gates.snapshot()),
+        Request::Top => serde_json::to_value((gates.snapshot(), gates.crowds())),
+        Request::Set { gate, settings } => {
+            serde_json::to_value(gates.set(gate.as_deref(), settings)?)
+        }
+        Request::Reload => serde_json::to_value(gates.reload().context("the old config stays")?),
+    }?)
 }
 
 pub fn is_served(path: &Path) -> bool {
     UnixStream::connect(path).is_ok()
 }
 
-/// Asks a running daemon for its snapshot.
-pub fn status(path: &Path) -> Result<Snapshot> {
+/// Asks a running daemon.
+pub fn ask<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
     let shown = path.display();
     let mut stream = UnixStream::connect(path).map_err(|error| match error.kind() {
-        ErrorKind::PermissionDenied => anyhow!("you may not use {shown}; run this as root, for example with sudo"),
+        ErrorKind::PermissionDenied => anyhow!("you may not use {shown}; run this with sudo, or join the daemon's group"),
         _ => anyhow!("no daemon listens on {shown}; start one with `dbweir run`, or name its --control-socket"),
     })?;
     stream.set_read_timeout(Some(PATIENCE))?;
-    writeln!(stream, "{}", serde_json::to_string(&Request::Status)?)?;
-    match serde_json::from_reader(std::io::BufReader::new(stream)) {
-        Ok(snapshot) => Ok(snapshot),
+    writeln!(stream, "{}", serde_json::to_string(request)?)?;
+    match serde_json::from_reader::<_, Result<T, String>>(std::io::BufReader::new(stream)) {
+        Ok(answer) => answer.map_err(anyhow::Error::msg),
         Err(error) if error.is_data() => {
             bail!("the daemon on {shown} is of another version; restart it")
         }

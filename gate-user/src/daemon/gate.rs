@@ -1,10 +1,7 @@
 //! Starts and stops one gate, and holds what its threads share.
 
 use std::{
-    os::{
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixDatagram},
-    },
+    os::unix::net::UnixDatagram,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -13,7 +10,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use gate_common::origin::CLASSES;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
@@ -21,8 +18,9 @@ use tracing::{info, warn};
 use super::{
     classes::Classes,
     grant::Granter,
-    refuser::{Refuser, Tls},
+    refuser::{Certificate, Refuser},
     report::Report,
+    site::{self, Site},
     tagger::Tagger,
     throttle::{Limits, Throttle},
     watch::Watcher,
@@ -31,8 +29,9 @@ use crate::{
     config::GateConfig,
     kernel::{
         cgroup::Mounts,
-        discover::{self, Server},
         load::{Hooks, Links},
+        netns::Namespace,
+        privileges::{self, Urgency},
         replay::Replayer,
         sched::Source,
         table::SharedTable,
@@ -41,7 +40,10 @@ use crate::{
 
 /// What a gate's threads share. The grant thread never waits for any of these locks.
 pub struct Shared {
-    pub classes: Classes,
+    pub port: u16,
+    /// Replaced whole when the config changes.
+    pub classes: Mutex<Arc<Classes>>,
+    pub certificate: Mutex<Certificate>,
     pub table: SharedTable,
     pub sched_source: Source,
     /// The grant thread's view, as of its last turn.
@@ -61,8 +63,24 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn config(&self) -> &GateConfig {
-        &self.classes.config
+    pub fn classes(&self) -> Arc<Classes> {
+        self.classes.lock().unwrap().clone()
+    }
+
+    pub fn name(&self) -> String {
+        self.classes().config.name().into()
+    }
+
+    /// The grant thread follows at once, and the watch thread within a tick.
+    pub fn configure(&self, config: GateConfig, certificate: Certificate) {
+        *self.certificate.lock().unwrap() = certificate;
+        let next = Arc::new(self.classes().succeeded_by(config));
+        *self.classes.lock().unwrap() = next;
+        self.ring();
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.detached.lock().unwrap().is_none()
     }
 
     pub fn ring(&self) {
@@ -81,102 +99,72 @@ impl Shared {
     }
 }
 
-/// A port that has a server, and no other gate.
-pub struct Claim {
-    config: GateConfig,
-    mounts: Mounts,
-    server: Server,
-    /// An abstract socket belongs to a network namespace, as a port does, and goes with the daemon.
-    _lock: UnixDatagram,
-}
-
-impl Claim {
-    pub fn protect(&self, limits: &mut Limits) {
-        limits.protect(self.server.pid, &self.mounts);
-    }
-
-    pub fn new(config: &GateConfig) -> Result<Self> {
-        let port = config.port();
-        let lock =
-            UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("dbweir/{port}"))?)
-                .ok()
-                .with_context(|| {
-                    format!("another dbweir already gates port {port}; stop that one first")
-                })?;
-        let listeners = discover::listeners(port)?;
-        ensure!(
-            !listeners.is_empty(),
-            "nothing listens on TCP port {port}; start the database first, or check the port with `ss -ltn`"
-        );
-        let mounts = Mounts::find()?;
-        Ok(Self {
-            config: config.clone(),
-            server: Server::behind(listeners, &mounts)?,
-            mounts,
-            _lock: lock,
-        })
-    }
-}
-
 /// A gate at work. Dropping it lets its waiters in, and detaches it.
 pub struct Running {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
+    pub namespace: Namespace,
     threads: Vec<JoinHandle<()>>,
     _links: [Links; 2],
-    _claim: Claim,
+    /// The port's lock within a container.
+    _lock: Option<UnixDatagram>,
 }
 
 impl Running {
     pub fn start(
-        claim: Claim,
+        config: GateConfig,
+        certificate: Certificate,
+        site: Site,
+        mounts: &Mounts,
         sched_source: Option<Source>,
-        limits: Arc<Mutex<Limits>>,
+        limits: &Arc<Mutex<Limits>>,
     ) -> Result<Self> {
-        let (config, server) = (claim.config.clone(), claim.server.clone());
-        let (mut hooks, maps) = Hooks::load(config.port())?;
-        let (sched_source, tracing) = measure_scheduler(&mut hooks, sched_source)?;
-        let cpus = server.cpus(&claim.mounts)?;
-        let shared = Arc::new(Shared {
-            classes: Classes::new(config),
-            table: maps.table,
-            sched_source,
-            report: Mutex::default(),
-            detached: Mutex::default(),
-            tls_unreadable: Mutex::default(),
-            shed: Default::default(),
-            resets: AtomicU64::default(),
-            cancels_forwarded: AtomicU64::default(),
-            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
-            stopping: AtomicBool::default(),
-            stopped: tokio::sync::Notify::new(),
-        });
+        let (Site { namespace, server }, port) = (site, config.port());
+        namespace.enter(|| {
+            privileges::run(Urgency::Ahead);
+            let _lock = (!namespace.is_own()).then(|| site::lock(port)).transpose()?;
+            let (mut hooks, maps) = Hooks::load(port)?;
+            let (sched_source, tracing) = measure_scheduler(&mut hooks, sched_source)?;
+            let cpus = server.cpus(mounts)?;
+            let shared = Arc::new(Shared {
+                port,
+                classes: Arc::new(Classes::new(config)).into(),
+                certificate: certificate.into(),
+                table: maps.table,
+                sched_source,
+                report: Mutex::default(),
+                detached: Mutex::default(),
+                tls_unreadable: Mutex::default(),
+                shed: Default::default(),
+                resets: AtomicU64::default(),
+                cancels_forwarded: AtomicU64::default(),
+                bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+                stopping: AtomicBool::default(),
+                stopped: tokio::sync::Notify::new(),
+            });
 
-        let refuser =
-            Refuser::bind(shared.clone(), maps.handshakes, Tls::new(shared.config(), cpus)?)?;
-        let steering = hooks.steer_to(refuser.listeners())?;
-        let (readings, inbox) = mpsc::sync_channel(1);
-        let granter = Granter::new(shared.clone(), maps.events, Replayer::open()?, inbox, cpus);
+            let refuser = Refuser::bind(shared.clone(), maps.handshakes, cpus)?;
+            let _links = [tracing, hooks.steer_to(refuser.listeners())?];
+            let (readings, inbox) = mpsc::sync_channel(1);
+            let granter = Granter::new(shared.clone(), maps.events, Replayer::open()?, inbox, cpus);
+            let tagger = Tagger::new(maps.classes, mounts.root())?;
+            let throttle =
+                Throttle::new(port, mounts.clone(), shared.table.clone(), limits.clone());
+            let mut watcher =
+                Watcher::new(shared.clone(), hooks, mounts.clone(), tagger, throttle, readings);
 
-        let mut running = Self {
-            shared: shared.clone(),
-            threads: Vec::new(),
-            _links: [tracing, steering],
-            _claim: claim,
-        };
-        running.spawn("grant", move || granter.run())?;
-        running.spawn("refuser", move || refuser.run())?;
-        let mounts = running._claim.mounts.clone();
-        let tagger = Tagger::new(maps.classes, mounts.root())?;
-        let throttle =
-            Throttle::new(shared.config().port(), mounts.clone(), shared.table.clone(), limits);
-        let mut watcher = Watcher::new(shared, hooks, mounts, tagger, throttle, readings);
-        watcher.attach(server)?;
-        running.spawn("watch", move || watcher.run())?;
-        Ok(running)
-    }
-
-    pub fn shared(&self) -> Arc<Shared> {
-        self.shared.clone()
+            let mut running = Self {
+                shared,
+                namespace: Namespace::current()?,
+                threads: Vec::new(),
+                _links,
+                _lock,
+            };
+            running.spawn("grant", move || granter.run())?;
+            running.spawn("refuser", move || refuser.run())?;
+            watcher.attach(server)?;
+            running.spawn("watch", move || watcher.run())?;
+            Ok(running)
+        })
     }
 
     fn spawn(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {

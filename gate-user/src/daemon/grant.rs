@@ -15,12 +15,14 @@ use gate_common::{
     record::{RecordId, State},
     slots::{Lane, Slots},
     stats::FailOpen,
-    table::STALE_AFTER,
+    table::{STALE_AFTER, Stance},
     wire::postgres::cancelled_pid,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::{
+    classes::Classes,
+    crowd::Census,
     gate::Shared,
     parked::{Copies, Copy},
     replicas::Replicas,
@@ -53,7 +55,10 @@ const HEAD_START: Duration = Duration::from_millis(50);
 
 pub struct Granter {
     shared: Arc<Shared>,
+    /// Those that the gate has been told of.
+    classes: Arc<Classes>,
     gate: Gate<RecordId>,
+    census: Census,
     copies: Copies,
     /// Cancel requests, and when each is due.
     deferred: VecDeque<(Instant, RecordId)>,
@@ -76,9 +81,11 @@ impl Granter {
         readings: Receiver<Reading>,
         cpus: f64,
     ) -> Self {
-        let now = Now::read();
+        let (now, classes) = (Now::read(), shared.classes());
         let mut granter = Self {
-            gate: Gate::new(shared.config().policy(), cpus, now.instant),
+            gate: Gate::new(classes.config.policy(), cpus, now.instant),
+            classes,
+            census: Census::default(),
             copies: Copies::default(),
             deferred: VecDeque::new(),
             replicas: Replicas::default(),
@@ -134,10 +141,20 @@ impl Granter {
 
     fn round(&mut self, now: Now) {
         self.next_round = now.instant + ROUND;
+        if let Ok(classes) = self.shared.classes.try_lock() {
+            self.classes.clone_from(&classes);
+            self.gate.set_policy(classes.config.policy());
+        }
+        self.shared.table.set_stance(self.gate.stance());
+        if self.gate.stance() != Stance::Enforcing {
+            self.let_all_in(Verdict::Grant, now);
+        }
         if let Some(reading) = self.reading(now) {
             let observation = self.sweeper.observe(&mut self.gate, &reading, now);
             self.gate.observe(&observation, now.instant);
             self.report.elastic_share = reading.elastic_share;
+            self.gate.charge_elastic(self.sweeper.elastic_cpu(), now.instant);
+            self.report.valves = self.census.heaviest(&self.gate);
             for lane in Lane::REQUESTS {
                 self.shared.table.slots(lane).set_usual_cost(self.gate.usual_cost(lane).into());
             }
@@ -216,6 +233,7 @@ impl Granter {
             return self.sweeper.missed(&entry, &mut self.gate, now);
         };
         let (lane, since) = (entry.lane(), now.instant - now.since(entry.record.since()));
+        self.census.note(head.origin, packet.client().ip());
         let cancelled = cancelled_pid(packet.payload()).filter(|_| lane == Lane::Newcomers);
         self.copies
             .insert(head.id, Copy { packet, interface: head.interface, class: head.origin.class });
@@ -233,7 +251,7 @@ impl Granter {
     }
 
     fn valve(&self, origin: Origin, now: Now) -> Valve {
-        let class = self.shared.classes.get(origin.class);
+        let class = self.classes.get(origin.class);
         let wait = if self.replicas.contains(origin.client, now.instant) {
             Wait::Patient
         } else {
@@ -246,7 +264,7 @@ impl Granter {
     fn cancel(&mut self, id: RecordId, pid: u32, now: Now) {
         let waiting = self.shared.table.entries().filter(|entry| entry.state() == State::Waiting);
         let waiting: Vec<_> =
-            waiting.filter_map(|entry| Some((entry.id, entry.record.awaits().pid()?))).collect();
+            waiting.filter_map(|entry| Some((entry.id, entry.record.backend()?))).collect();
         // In a container, a backend tells its client a PID that is not the host's.
         let contained = waiting
             .first()
@@ -270,7 +288,7 @@ impl Granter {
     /// False if more verdicts are due.
     fn advance(&mut self, lane: Lane, now: Now) -> bool {
         let mut width = self.gate.width(lane, now.instant);
-        if lane == Lane::Elastic {
+        if lane == Lane::Elastic && self.gate.stance() == Stance::Enforcing {
             if !self.gate.queue(lane).is_empty() {
                 self.gate.charge_elastic(self.sweeper.elastic_cpu(), now.instant);
             }
@@ -315,9 +333,13 @@ impl Granter {
     /// Lets every waiter in. With the heartbeat stale, no more arrive.
     fn step_aside(&mut self, now: Now) {
         while !self.receive(now) {}
+        self.let_all_in(Verdict::Overflow(FailOpen::StaleHeartbeat), now);
+    }
+
+    fn let_all_in(&mut self, verdict: Verdict, now: Now) {
         let waiters = self.gate.drain(now.instant).map(|waiter| waiter.item);
         for id in Vec::from_iter(waiters.chain(self.deferred.drain(..).map(|(_, id)| id))) {
-            self.carry_out(id, Verdict::Overflow(FailOpen::StaleHeartbeat), now);
+            self.carry_out(id, verdict, now);
         }
     }
 }

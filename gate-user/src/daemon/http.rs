@@ -41,7 +41,7 @@ fn respond<B>(request: &Request<B>, gates: &Gates) -> Response<Full<Bytes>> {
     let response = match request.uri().path() {
         "/metrics" => Response::builder()
             .header(header::CONTENT_TYPE, metrics::CONTENT_TYPE)
-            .body(metrics::render(gates.snapshot()).into()),
+            .body(metrics::render(gates.lock().unwrap().snapshot()).into()),
         _ => Response::builder()
             .status(StatusCode::NOT_FOUND)
             .body("The metrics are at /metrics.\n".into()),

@@ -2,6 +2,7 @@
 
 mod classes;
 pub mod control;
+mod crowd;
 mod gate;
 mod grant;
 mod http;
@@ -10,21 +11,31 @@ mod probe;
 mod refuser;
 mod replicas;
 mod report;
+mod site;
 mod summary;
+mod supervisor;
 mod sweep;
 mod tagger;
 mod throttle;
 mod watch;
 
 use std::{
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use tokio::signal::unix::{SignalKind, signal};
+use sd_notify::NotifyState;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    time::{MissedTickBehavior, interval},
+};
+use tracing::{info, warn};
 
-use self::gate::{Running, Shared};
+pub use self::refuser::Certificate;
+use self::supervisor::{Post, Supervisor};
 use crate::{
     config::Config,
     kernel::{
@@ -32,72 +43,78 @@ use crate::{
         quota::Quotas,
         sched::Source,
     },
-    snapshot::Snapshot,
 };
 
 /// The pause after a failed `accept`, which would fail again at once.
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 
-/// The gates, for those who report on them.
-#[derive(Clone)]
-struct Gates(Arc<[Arc<Shared>]>);
+/// Only the main thread's tasks share this.
+type Gates = Arc<Mutex<Supervisor>>;
 
-impl Gates {
-    fn snapshot(&self) -> Snapshot {
-        Snapshot {
-            version: env!("CARGO_PKG_VERSION").into(),
-            gates: self.0.iter().map(|gate| gate.snapshot()).collect(),
-        }
-    }
-}
-
-/// Runs until SIGTERM or SIGINT, then lets every waiter in.
-pub fn run(config: &Config, sched_source: Option<Source>) -> Result<()> {
+/// Runs until SIGTERM or SIGINT, then lets every waiter in. `file` is where the config came from.
+pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>) -> Result<()> {
     privileges::check()?;
     privileges::allow_many_descriptors()?;
     // A gate is often started on a database that has already collapsed.
     privileges::run(Urgency::Ahead);
     runtime()?.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        // Its default would end the daemon with the quotas in place.
-        let _hang_up = signal(SignalKind::hangup())?;
-        let claims = config.gates.iter().map(gate::Claim::new).collect::<Result<Vec<_>>>();
-        // A crashed daemon's quotas are undone even if its database is still down.
-        let quotas = (!control::is_served(&config.control_socket))
-            .then(|| Quotas::recover(&config.control_socket));
-        let (claims, control) = (claims?, control::Server::bind(&config.control_socket)?);
-        let mut limits = throttle::Limits::new(
-            quotas.context("another daemon is starting or stopping; try again")??,
-        );
-        claims.iter().for_each(|claim| claim.protect(&mut limits));
-        let limits = Arc::new(Mutex::new(limits));
-        let metrics =
-            tokio::net::TcpListener::bind(config.metrics_listen).await.with_context(|| {
-                format!(
-                    "cannot serve metrics on {}; choose another address with --metrics-listen",
-                    config.metrics_listen
-                )
-            })?;
-        let running = claims
-            .into_iter()
-            .map(|claim| Running::start(claim, sched_source, limits.clone()))
-            .collect::<Result<Vec<_>>>()?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut hang_up = signal(SignalKind::hangup())?;
+        let posts = config.gates.iter().map(Post::new).collect::<Result<_>>()?;
+        let control = control::Server::bind(&config.control_socket)?;
+        let quotas = Quotas::recover(&config.control_socket)?;
+        let address = config.metrics_listen;
+        let metrics = TcpListener::bind(address).await;
+        let metrics = metrics.with_context(|| {
+            format!(
+                "cannot serve metrics on {address}; choose another address with --metrics-listen"
+            )
+        })?;
+        let gates = Arc::new(Mutex::new(Supervisor::start(posts, file, sched_source, quotas)?));
         privileges::run(Urgency::Fair);
+        if config.gates.is_empty() {
+            info!("no gate is configured, so nothing is enforced");
+        }
+        // Without systemd there is nobody to tell.
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
 
-        let gates = Gates(running.iter().map(Running::shared).collect());
+        let reloads = async {
+            while hang_up.recv().await.is_some() {
+                if let Err(error) = gates.lock().unwrap().reload() {
+                    warn!("the old config stays: {error:#}");
+                }
+            }
+        };
         tokio::select! {
             () = control.serve(gates.clone()) => {}
             () = http::serve(metrics, gates.clone()) => {}
-            () = summary::log(gates) => {}
+            () = every_second(&gates) => {}
+            () = reloads => {}
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
-        running.iter().for_each(|gate| gate.shared().stop());
-        drop(running);
-        tracing::info!("stopped; every waiter has been let in");
+        gates.lock().unwrap().stop();
+        info!("stopped; every waiter has been let in");
         Ok(())
     })
+}
+
+async fn every_second(gates: &Gates) {
+    let mut ticks = interval(Duration::from_secs(1));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut last = gates.lock().unwrap().snapshot();
+    loop {
+        ticks.tick().await;
+        let mut gates = gates.lock().unwrap();
+        gates.follow();
+        let now = gates.snapshot();
+        summary::log(&last, &now);
+        last = now;
+        if gates.is_healthy() {
+            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+        }
+    }
 }
 
 fn runtime() -> Result<tokio::runtime::Runtime> {

@@ -38,10 +38,7 @@ impl Probe {
             .err()
             .map(|error| format!("{error:#}"));
         if let Some(trouble) = &trouble {
-            info!(
-                gate = shared.config().name(),
-                "requests under TLS will not be parked: {trouble}"
-            );
+            info!(gate = shared.name(), "requests under TLS will not be parked: {trouble}");
         }
         shared.table.set_probe_resting(false);
         *shared.tls_unreadable.lock().unwrap() = trouble;
@@ -61,8 +58,9 @@ impl Probe {
     pub fn tick(&mut self, load: &Load, shared: &Shared, hooks: &mut Hooks) {
         let Some(library) = &self.library else { return };
         let turns = shared.table.sum(|stats| &stats.tls_turns);
-        let always = shared.config().policy().limit != Limit::Auto
-            || shared.classes.iter().any(|class| class.elastic);
+        let classes = shared.classes();
+        let always = classes.config.policy().limit != Limit::Auto
+            || classes.iter().any(|class| class.elastic);
         let wanted = self.probing.update(
             load,
             turns - std::mem::replace(&mut self.turns, turns),

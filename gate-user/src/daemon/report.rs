@@ -7,12 +7,14 @@ use std::{
 };
 
 use gate_common::{
-    origin::ClassId,
+    origin::{CLASSES, ClassId},
     slots::Lane,
     stats::{FailOpen, Histogram, Stats},
+    table::Stance,
+    word::Word,
 };
 
-use super::{classes::Class, gate::Shared};
+use super::{classes::Class, crowd::HeavyValve, gate::Shared};
 use crate::{
     admission::{Gate, Harm},
     snapshot::{ClassSnapshot, Depths, Detail, Distribution, GateSnapshot, Hold},
@@ -24,6 +26,7 @@ pub struct Report {
     pub parked: [u64; Lane::COUNT],
     pub valve_depth: Depths,
     pub elastic_share: f64,
+    pub valves: Vec<HeavyValve>,
     /// By class id, as far as any has been used.
     classes: Vec<ClassReport>,
     lapses: u64,
@@ -63,8 +66,12 @@ impl Report {
         self.drop_pace = gate.drop_pace();
     }
 
-    fn summary(&self, waiting_connections: u32, waiting_requests: u32) -> String {
-        if self.database_silent {
+    fn summary(&self, stance: Stance, waiting_connections: u32, waiting_requests: u32) -> String {
+        if stance == Stance::ObservingOverload {
+            "Only observing, and would be shedding, because more arrive than the database can finish.".into()
+        } else if stance == Stance::Observing {
+            "Only observing, because the mode says so.".into()
+        } else if self.database_silent {
             "Stepping aside, because the database does not accept new connections.".into()
         } else if self.overloaded {
             "Shedding new connections, because more arrive than the database can finish.".into()
@@ -107,7 +114,10 @@ impl Shared {
     pub fn snapshot(&self) -> GateSnapshot {
         let (report, detached) =
             (self.report.lock().unwrap().clone(), self.detached.lock().unwrap().clone());
-        let table = &self.table;
+        let (table, classes) = (&self.table, self.classes());
+        let all_classes = |counts: fn(&Stats) -> &[Word; CLASSES]| {
+            table.rows().flat_map(counts).map(Word::get).sum()
+        };
         let counts = Lane::ALL.map(|lane| table.slots(lane).count());
         let waiters = counts.iter().map(|count| count.waiters).sum();
         let waiting_connections = counts[Lane::Newcomers as usize].waiters;
@@ -140,18 +150,21 @@ impl Shared {
                 offered,
                 shed,
                 parked,
+                would_wait: table.sum(|stats| &stats.would_wait[index]),
+                at_risk: table.sum(|stats| &stats.at_risk[index]),
                 sojourn,
             }
         };
 
         GateSnapshot {
-            name: self.config().name().into(),
-            port: self.config().port(),
+            name: classes.config.name().into(),
+            port: self.port,
+            mode: classes.config.policy().mode,
             protocol: table.protocol().facts().name.into(),
             attached: detached.is_none(),
             summary: match detached {
                 Some(trouble) => format!("Detached, because {trouble}."),
-                None => report.summary(waiting_connections, waiting_requests),
+                None => report.summary(table.stance(), waiting_connections, waiting_requests),
             },
             limit: report.limit,
             holders: counts.iter().map(|count| count.holders).sum(),
@@ -159,9 +172,11 @@ impl Shared {
             waiting_connections,
             waiting_requests,
             overloaded: report.overloaded,
-            parking_requests: report.parking_requests,
+            parking_requests: report.parking_requests && table.stance() == Stance::Enforcing,
             breaker: report.breaker.map(|harm| harm.to_string()),
-            offered: table.rows().flat_map(|stats| &stats.offered).map(|count| count.get()).sum(),
+            offered: all_classes(|stats| &stats.offered),
+            would_wait: all_classes(|stats| &stats.would_wait),
+            at_risk: all_classes(|stats| &stats.at_risk),
             shed: self.shed.iter().map(|count| count.load(Relaxed)).sum(),
             shed_by_reset: self.resets.load(Relaxed),
             requests,
@@ -183,12 +198,11 @@ impl Shared {
             cpu_usage: report.cpu_usage,
             stretch: report.stretch,
             sched_source: self.sched_source,
-            elastic_share: self
-                .classes
+            elastic_share: classes
                 .iter()
                 .any(|class| class.elastic)
                 .then_some(report.elastic_share),
-            classes: self.classes.iter().map(class).collect(),
+            classes: classes.iter().map(class).collect(),
             detail: Detail {
                 breaker: report.breaker,
                 drop_count: report.drop_pace.0,

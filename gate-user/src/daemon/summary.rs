@@ -1,22 +1,14 @@
 //! One log line per gate and second, and only while the gate does something.
 
-use std::time::Duration;
-
-use tokio::time::{MissedTickBehavior, interval};
 use tracing::{info, warn};
 
-use super::Gates;
-use crate::snapshot::GateSnapshot;
+use crate::snapshot::{GateSnapshot, Snapshot};
 
-pub async fn log(gates: Gates) {
-    let mut ticks = interval(Duration::from_secs(1));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut last = gates.snapshot();
-    loop {
-        ticks.tick().await;
-        let next = gates.snapshot();
-        last.gates.iter().zip(&next.gates).for_each(|(before, now)| log_change(before, now));
-        last = next;
+pub fn log(before: &Snapshot, now: &Snapshot) {
+    for gate in &now.gates {
+        if let Some(before) = before.gates.iter().find(|before| before.port == gate.port) {
+            log_change(before, gate);
+        }
     }
 }
 
@@ -27,10 +19,19 @@ fn log_change(before: &GateSnapshot, now: &GateSnapshot) {
         Some(harm) => warn!(gate, "breaker open, parking is paused: {harm}"),
         None => info!(gate, "breaker closed, parking may resume"),
     }
-    let grown = |counter: fn(&GateSnapshot) -> u64| counter(now) - counter(before);
+    let grown = |counter: fn(&GateSnapshot) -> u64| counter(now).saturating_sub(counter(before));
     let (parked_connections, parked_requests) =
         (grown(|g| g.parked_connections), grown(|g| g.parked_requests));
     let (shed, fail_open) = (grown(|g| g.shed), grown(|g| g.fail_open));
+    if grown(|g| g.would_wait) > 0 {
+        info!(
+            gate,
+            offered = grown(|g| g.offered),
+            would_wait = grown(|g| g.would_wait),
+            at_risk = grown(|g| g.at_risk),
+            "observing"
+        );
+    }
     if parked_connections + parked_requests + shed + fail_open > 0 {
         info!(
             gate,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gate_common::origin::Match;
+use gate_common::origin::{CLASSES, ClassId, Match};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 use super::classes::Classes;
@@ -40,7 +40,9 @@ impl Tagger {
         table: &SharedTable,
         hooks: &mut Hooks,
     ) -> Result<()> {
-        classes.iter().for_each(|class| table.set_treatment(class.id, class.treatment()));
+        for id in (0..CLASSES as u8).map(ClassId) {
+            table.set_treatment(id, classes.get(id).treatment());
+        }
         self.maps.set_networks(classes.networks())?;
         self.follow(classes, hooks)
     }

@@ -13,7 +13,7 @@ use procfs::process::Process;
 
 use super::classes::Classes;
 use crate::{
-    admission::{Load, Share},
+    admission::{Load, Mode, Share},
     kernel::{
         cgroup::{Cgroup, Mounts},
         quota::Quotas,
@@ -91,7 +91,9 @@ impl Throttle {
     }
 
     pub fn tick(&mut self, classes: &Classes, load: &Load) -> Result<()> {
-        let elastic = classes.cgroups().filter(|(_, found)| classes.get(found.class()).elastic);
+        let enforcing = classes.config.policy().mode == Mode::Enforce;
+        let elastic =
+            classes.cgroups().filter(|(_, found)| enforcing && classes.get(found.class()).elastic);
         self.keep_only(&elastic.map(|(path, _)| path).collect::<Vec<_>>())?;
         if !classes.iter().any(|class| class.elastic) {
             return Ok(());
@@ -163,5 +165,12 @@ impl Throttle {
         }
         ensure!(!holds_vital, "it holds the database or the daemon");
         limits.quotas.limit(&knob, self.port, cpus)
+    }
+}
+
+impl Drop for Throttle {
+    fn drop(&mut self) {
+        // What fails here is tried again when the daemon stops.
+        let _ = self.keep_only(&[]);
     }
 }

@@ -14,7 +14,7 @@ use gate_common::wire::Protocol;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use tracing::{info, warn};
 
-use super::{gate::Shared, probe::Probe, tagger::Tagger, throttle::Throttle};
+use super::{classes::Classes, gate::Shared, probe::Probe, tagger::Tagger, throttle::Throttle};
 use crate::{
     admission::{Load, TICK},
     kernel::{
@@ -36,6 +36,8 @@ pub struct Reading {
 
 pub struct Watcher {
     shared: Arc<Shared>,
+    /// Those that the kernel side has been told of.
+    classes: Arc<Classes>,
     hooks: Hooks,
     mounts: Mounts,
     tagger: Tagger,
@@ -64,6 +66,7 @@ impl Watcher {
         readings: SyncSender<Reading>,
     ) -> Self {
         Self {
+            classes: shared.classes(),
             shared,
             hooks,
             mounts,
@@ -77,7 +80,7 @@ impl Watcher {
     }
 
     pub fn attach(&mut self, server: Server) -> Result<()> {
-        self.tagger.configure(&self.shared.classes, &self.shared.table, &mut self.hooks)?;
+        self.tagger.configure(&self.classes, &self.shared.table, &mut self.hooks)?;
         self.move_to(server)
     }
 
@@ -90,6 +93,7 @@ impl Watcher {
             if self.shared.is_stopping() {
                 return;
             }
+            self.reconfigure();
             let load = self
                 .attachment
                 .as_mut()
@@ -97,7 +101,7 @@ impl Watcher {
             // A grant thread that has not taken the last one is better off without a backlog.
             let _ = self.readings.try_send(Reading { load, elastic_share: self.throttle.share() });
             self.shared.ring();
-            let throttled = self.throttle.tick(&self.shared.classes, &load);
+            let throttled = self.throttle.tick(&self.classes, &load);
             self.log_once(throttled);
             if let Some(at) = &mut self.attachment {
                 at.probe.tick(&load, &self.shared, &mut self.hooks);
@@ -105,6 +109,23 @@ impl Watcher {
             if tick == 0 {
                 self.look();
             }
+        }
+    }
+
+    fn reconfigure(&mut self) {
+        let before = std::mem::replace(&mut self.classes, self.shared.classes());
+        if Arc::ptr_eq(&before, &self.classes) {
+            return;
+        }
+        self.logged.clear();
+        let configured = self.tagger.configure(&self.classes, &self.shared.table, &mut self.hooks);
+        self.log_once(configured);
+        if before.config.protocol() != self.classes.config.protocol()
+            && let Some(mut at) = self.attachment.take()
+        {
+            self.shared.table.set_protocol(self.protocol_of(&at.server));
+            at.probe = Probe::start(&at.server, &self.shared, &mut self.hooks);
+            self.attachment = Some(at);
         }
     }
 
@@ -122,7 +143,7 @@ impl Watcher {
     }
 
     fn tag(&mut self) {
-        let tagged = self.tagger.follow(&self.shared.classes, &mut self.hooks);
+        let tagged = self.tagger.follow(&self.classes, &mut self.hooks);
         self.log_once(tagged);
     }
 
@@ -132,7 +153,7 @@ impl Watcher {
         let trouble = self.follow().err().map(|error| format!("{error:#}"));
         let before = std::mem::replace(&mut *self.shared.detached.lock().unwrap(), trouble.clone());
         if let Some(trouble) = trouble.filter(|trouble| Some(trouble) != before.as_ref()) {
-            warn!(gate = self.shared.config().name(), "detached: {trouble}");
+            warn!(gate = self.classes.config.name(), "detached: {trouble}");
         }
     }
 
@@ -140,13 +161,13 @@ impl Watcher {
         if let Err(error) = result
             && self.logged.insert(format!("{error:#}"))
         {
-            warn!(gate = self.shared.config().name(), "{error:#}");
+            warn!(gate = self.classes.config.name(), "{error:#}");
         }
     }
 
     /// While nothing listens the links are kept, for a server that comes back to its cgroup.
     fn follow(&mut self) -> Result<()> {
-        let port = self.shared.config().port();
+        let port = self.shared.port;
         let listeners = discover::listeners(port)?;
         ensure!(!listeners.is_empty(), "nothing listens on port {port}");
         match &self.attachment {
@@ -154,12 +175,16 @@ impl Watcher {
                 self.cpus = at.server.cpus(&self.mounts)?;
                 Ok(())
             }
-            _ => self.move_to(Server::behind(listeners, &self.mounts)?),
+            _ => {
+                let server = Server::behind(listeners, &self.mounts)?;
+                let unchanged = self.attachment.as_ref().is_some_and(|at| at.server == server);
+                if unchanged { Ok(()) } else { self.move_to(server) }
+            }
         }
     }
 
     fn protocol_of(&self, server: &Server) -> Protocol {
-        let config = self.shared.config();
+        let config = &self.classes.config;
         config.protocol().or_else(|| Protocol::of_server(&server.name)).unwrap_or_else(|| {
             warn!(gate = config.name(), "unknown server {:?}, gated as tcp and refused with a reset; set `protocol` to change that", server.name);
             Protocol::Tcp
@@ -175,7 +200,7 @@ impl Watcher {
         let links = self.hooks.attach(&server)?;
         let probe = Probe::start(&server, &self.shared, &mut self.hooks);
         self.shared.table.answered();
-        let (config, cgroup) = (self.shared.config(), server.task_cgroup.clone());
+        let (config, cgroup) = (&self.classes.config, server.task_cgroup.clone());
         info!(gate = config.name(), port = config.port(), protocol = self.shared.table.protocol().facts().name, pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
         let meter = Meter::new(self.shared.sched_source, cgroup, self.shared.table.clone());
         self.attachment = Some(Attachment { server, meter, probe, _links: links });

@@ -43,6 +43,12 @@ impl Mounts {
         &self.v2.mount_point
     }
 
+    /// Whether CPU quotas can be set at all.
+    pub fn has_cpu_controller(&self) -> bool {
+        let v2 = fs::read_to_string(self.root().join("cgroup.controllers")).unwrap_or_default();
+        self.cpu_v1.is_some() || v2.split_whitespace().any(|name| name == "cpu")
+    }
+
     pub fn by_id(&self, id: u64) -> Option<Cgroup> {
         subtree(self.root()).filter_map(|dir| Cgroup::at(dir).ok()).find(|cgroup| cgroup.id == id)
     }

@@ -1,6 +1,6 @@
 //! Finds the server behind a port: its listeners, its process and its cgroups.
 
-use std::{io::Read, path::PathBuf};
+use std::{io::Read, net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla as _};
@@ -19,12 +19,14 @@ use socket2::{Domain, Socket, Type};
 
 use super::cgroup::{Cgroup, Mounts};
 
+const MANAGER: &str = "systemd";
 const INET_DIAG_CGROUP_ID: u16 = 21;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Listener {
     inode: u64,
     cgroup_id: u64,
+    pub address: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +41,7 @@ pub struct Server {
     pub name: String,
 }
 
-/// The TCP listeners on a port, in the calling thread's network namespace.
+/// The TCP listeners on a port, or with zero on any, in the calling thread's network namespace.
 pub fn listeners(port: u16) -> Result<Vec<Listener>> {
     let socket = Socket::new(
         Domain::from(libc::AF_NETLINK),
@@ -64,13 +66,21 @@ pub fn listeners(port: u16) -> Result<Vec<Listener>> {
 }
 
 fn listener(response: &InetResponse) -> Option<Listener> {
+    let address = SocketAddr::new(
+        response.header.socket_id.source_address,
+        response.header.socket_id.source_port,
+    );
     let mut id = [0; 8];
     response
         .nlas
         .iter()
         .find(|nla| nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == 8)?
         .emit_value(&mut id);
-    Some(Listener { inode: response.header.inode.into(), cgroup_id: u64::from_ne_bytes(id) })
+    Some(Listener {
+        inode: response.header.inode.into(),
+        cgroup_id: u64::from_ne_bytes(id),
+        address,
+    })
 }
 
 fn dump(mut socket: &Socket, request: InetRequest) -> Result<Vec<InetResponse>> {
@@ -126,7 +136,10 @@ impl Server {
     /// Whether it is still this process, in this cgroup, that serves these listeners.
     pub fn is_current(&self, listeners: &[Listener], mounts: &Mounts) -> bool {
         let cgroup = Process::new(self.pid).ok().and_then(|process| mounts.of(&process).ok());
-        self.listeners == listeners && cgroup.as_ref() == Some(&self.task_cgroup)
+        // A service manager only holds the socket until its service starts.
+        self.name != MANAGER
+            && self.listeners == listeners
+            && cgroup.as_ref() == Some(&self.task_cgroup)
     }
 
     /// The very file that the server has mapped, even if an upgrade has since replaced it, or its
@@ -164,7 +177,7 @@ fn owner(listeners: &[Listener]) -> Option<Process> {
     let mut processes: Vec<_> = procfs::process::all_processes()
         .ok()?
         .filter_map(|process| process.ok()?.stat().ok())
-        .map(|stat| (stat.comm == "systemd", stat.starttime, stat.pid))
+        .map(|stat| (stat.comm == MANAGER, stat.starttime, stat.pid))
         .collect();
     processes.sort_unstable();
     processes.into_iter().filter_map(|(.., pid)| Process::new(pid).ok()).find(listens)

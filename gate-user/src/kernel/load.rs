@@ -121,12 +121,21 @@ impl Hooks {
         self.log.flush();
     }
 
-    /// Starts measuring scheduler latency. It fails where tracing is not allowed.
-    pub fn trace_scheduler(&mut self) -> Result<Links> {
-        let (btf, mut links) = (Btf::from_sys_fs()?, Links::default());
+    /// Fails where tracing is not allowed.
+    pub fn load_tracing(&mut self) -> Result<()> {
+        let btf = Btf::from_sys_fs()?;
         for name in TRACEPOINTS {
             let program: &mut BtfTracePoint = self.program(name)?.try_into()?;
             program.load(name, &btf).map_err(|error| refused(name, error))?;
+        }
+        Ok(())
+    }
+
+    /// Starts measuring scheduler latency.
+    pub fn trace_scheduler(&mut self) -> Result<Links> {
+        self.load_tracing()?;
+        let mut links = Links::default();
+        for name in TRACEPOINTS {
             attach!(links, self.program(name)?, BtfTracePoint);
         }
         Ok(links)

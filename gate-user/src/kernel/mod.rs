@@ -9,6 +9,7 @@ pub mod discover;
 mod libssl;
 pub mod load;
 mod netlink;
+pub mod netns;
 mod packet;
 pub mod privileges;
 pub mod quota;

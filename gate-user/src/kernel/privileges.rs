@@ -17,6 +17,13 @@ const CAPABILITIES: [(&str, u32); 6] = [
     ("CAP_DAC_READ_SEARCH", 2),
 ];
 
+/// Whether containers can be entered and libraries probed, and whether threads can run first.
+pub fn optional() -> Result<[bool; 2]> {
+    const CAP_SYS_ADMIN_AND_NICE: [u32; 2] = [21, 23];
+    let effective = Process::myself()?.status()?.capeff;
+    Ok(CAP_SYS_ADMIN_AND_NICE.map(|bit| effective >> bit & 1 == 1))
+}
+
 pub fn check() -> Result<()> {
     let effective = Process::myself()?.status()?.capeff;
     let missing: Vec<_> = CAPABILITIES

@@ -11,12 +11,11 @@ use procfs::process::Schedstat;
 use super::{cgroup::Cgroup, table::SharedTable, task};
 use crate::admission::Load;
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
     /// Scheduler tracepoints, which see every task
+    #[default]
     Tracepoints,
     /// Each task's schedstat file, which needs no tracing
     Schedstat,

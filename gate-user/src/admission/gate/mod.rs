@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gate_common::slots::{Lane, Slots};
+use gate_common::{
+    slots::{Lane, Slots},
+    table::Stance,
+};
 
 pub use self::verdicts::Verdict;
 use super::{
@@ -18,7 +21,7 @@ use super::{
     load::{Load, Pressure},
     overload::Arrivals,
     pacer::{Pacer, Requests},
-    policy::{Limit, Policy},
+    policy::{Limit, Mode, Policy},
     queue::{Queue, Waiter},
     shedder::Shedder,
 };
@@ -79,6 +82,8 @@ pub struct Gate<T> {
     shedder: Shedder,
     bucket: Bucket,
     pacer: Pacer,
+    /// While observing: an enforcing gate would be overloaded.
+    would_shed: bool,
     database_silent: bool,
     /// A refusal says that the database lives, so that must have been seen lately.
     seen_alive: bool,
@@ -101,6 +106,7 @@ impl<T> Gate<T> {
             shedder: Shedder::new(&policy, now),
             bucket: Bucket::new(cpus, now),
             pacer: Pacer::default(),
+            would_shed: false,
             database_silent: false,
             seen_alive: false,
             replays: Replays::default(),
@@ -144,6 +150,14 @@ impl<T> Gate<T> {
 
     pub fn is_overloaded(&self) -> bool {
         self.shedder.is_overloaded()
+    }
+
+    pub fn stance(&self) -> Stance {
+        match self.policy.mode {
+            Mode::Enforce => Stance::Enforcing,
+            Mode::Observe if self.would_shed => Stance::ObservingOverload,
+            Mode::Observe => Stance::Observing,
+        }
     }
 
     pub fn is_database_silent(&self) -> bool {
@@ -231,6 +245,8 @@ impl<T> Gate<T> {
             self.pacer.update(&seen.load, requests, now);
         }
         self.shedder.record(seen.arrivals, seen.newcomers());
+        let crowded = seen.newcomers() > self.width(Lane::Newcomers, now) && self.roomy_ticks == 0;
+        self.would_shed = crowded && (self.would_shed || self.shedder.sees_excess());
         if self.may_shed(now) {
             self.shedder.review(&mut self.queues[Lane::Newcomers as usize], now);
         } else {

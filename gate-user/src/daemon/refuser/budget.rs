@@ -84,6 +84,11 @@ impl Budget {
             .is_some_and(|&(count, at)| count >= SILENT_REJECTIONS && now - at < SHUNNED_FOR)
     }
 
+    /// Forgets who has rejected the certificate, because there is another now.
+    pub fn forgive(&mut self) {
+        self.rejections.clear();
+    }
+
     pub fn received(&mut self, client: IpAddr, reception: Reception, now: Instant) {
         if self.shuns(client, now) {
             return;

@@ -27,7 +27,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::tls::Tls;
+pub use self::tls::Certificate;
+use self::tls::Tls;
 use super::{ACCEPT_RETRY, gate::Shared};
 use crate::kernel::{
     privileges::{self, Urgency},
@@ -65,7 +66,7 @@ enum Outcome {
 }
 
 impl Refuser {
-    pub fn bind(shared: Arc<Shared>, handshakes: Handshakes, tls: Tls) -> Result<Self> {
+    pub fn bind(shared: Arc<Shared>, handshakes: Handshakes, cpus: f64) -> Result<Self> {
         let mut listeners =
             vec![listen(Ipv4Addr::LOCALHOST.into()).context("cannot open the refuser's listener")?];
         // A host may have no IPv6 at all.
@@ -76,7 +77,7 @@ impl Refuser {
                 shared,
                 handshakes: handshakes.into(),
                 seats: Semaphore::new(MOST_CLIENTS),
-                tls,
+                tls: Tls::new(cpus),
             },
         })
     }
@@ -127,7 +128,7 @@ impl Desk {
 
     async fn refuse(self: Rc<Self>, mut stream: TcpStream, client: SocketAddr) -> io::Result<()> {
         let server = stream.local_addr()?;
-        if server.port() != self.shared.config().port() {
+        if server.port() != self.shared.port {
             return Ok(());
         }
         let handshake = self.handshakes.borrow().get(client, server);

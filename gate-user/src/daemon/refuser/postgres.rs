@@ -32,7 +32,7 @@ pub async fn refuse(stream: &mut TcpStream, client: IpAddr, desk: &Desk) -> Outc
             return Ok(may_encrypt.then_some(Wish::Tls));
         }
         match hear(&mut stream, may_encrypt).await? {
-            Wish::Tls if !desk.tls.will_talk_to(client) => Ok(None),
+            Wish::Tls if !desk.tls.will_talk_to(client, &desk.shared) => Ok(None),
             Wish::Tls => stream.write_all(b"S").await.map(|()| Some(Wish::Tls)),
             other => Ok(Some(other)),
         }

@@ -22,15 +22,15 @@ use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 use super::budget::{Budget, Reception};
 use crate::{config::GateConfig, daemon::gate::Shared, kernel::clock::thread_cpu_time};
 
-pub struct Tls {
+/// What the refuser presents.
+#[derive(Clone)]
+pub struct Certificate {
     config: Arc<ServerConfig>,
     is_throw_away: bool,
-    budget: RefCell<Budget>,
-    has_warned: Cell<bool>,
 }
 
-impl Tls {
-    pub fn new(gate: &GateConfig, cpus: f64) -> Result<Self> {
+impl Certificate {
+    pub fn load(gate: &GateConfig) -> Result<Self> {
         let (chain, key) = match gate.certificate() {
             Some((cert, key)) => {
                 let chain = CertificateDer::pem_file_iter(cert)
@@ -65,16 +65,26 @@ impl Tls {
         config.alpn_protocols = vec![b"postgresql".into()];
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-        Ok(Self {
-            config: config.into(),
-            is_throw_away: gate.certificate().is_none(),
-            budget: Budget::new(cpus, Instant::now()).into(),
-            has_warned: false.into(),
-        })
+        Ok(Self { config: config.into(), is_throw_away: gate.certificate().is_none() })
+    }
+}
+
+pub struct Tls {
+    budget: RefCell<Budget>,
+    has_warned: Cell<bool>,
+}
+
+impl Tls {
+    pub fn new(cpus: f64) -> Self {
+        Self { budget: Budget::new(cpus, Instant::now()).into(), has_warned: false.into() }
     }
 
-    pub fn will_talk_to(&self, client: IpAddr) -> bool {
-        self.budget.borrow_mut().allows(client, Instant::now())
+    pub fn will_talk_to(&self, client: IpAddr, shared: &Shared) -> bool {
+        let mut budget = self.budget.borrow_mut();
+        if !shared.certificate.lock().unwrap().is_throw_away {
+            budget.forgive();
+        }
+        budget.allows(client, Instant::now())
     }
 
     /// Holds a dialogue inside TLS. None if there is no CPU time for it, or the client leaves.
@@ -87,14 +97,14 @@ impl Tls {
     ) -> Option<T> {
         let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await.ok()?;
         // Asked again, since a whole burst may have been promised the same CPU time.
-        if !self.will_talk_to(client) {
+        if !self.will_talk_to(client, shared) {
             return None;
         }
         self.budget.borrow_mut().begin(client);
-        let result = self
-            .charged(async { dialogue(&mut hello.into_stream(self.config.clone()).await?).await })
-            .await;
-        if self.is_throw_away {
+        let Certificate { config, is_throw_away } = shared.certificate.lock().unwrap().clone();
+        let result =
+            self.charged(async { dialogue(&mut hello.into_stream(config).await?).await }).await;
+        if is_throw_away {
             self.note(client, reception(&result), shared);
         }
         result.ok()
@@ -117,7 +127,7 @@ impl Tls {
         budget.received(client, reception, now);
         if budget.shuns(client, now) && !self.has_warned.replace(true) {
             tracing::warn!(
-                gate = shared.config().name(),
+                gate = shared.name(),
                 "{client} rejected the throw-away certificate, so its refusals are now resets; \
                  set tls_cert and tls_key to the database's own to let it see the overload message"
             );

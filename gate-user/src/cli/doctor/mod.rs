@@ -1,0 +1,143 @@
+//! `dbweir doctor`
+
+mod replay;
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    num::NonZeroU16,
+};
+
+use anyhow::{Context, Result, ensure};
+use gate_common::wire::Protocol;
+use libbpf_rs::{MapType, ProgramType};
+
+use crate::{
+    config::printable,
+    kernel::{
+        cgroup::Mounts,
+        discover::{self, Listener, Server},
+        load::Hooks,
+        privileges,
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Look only at the server on this port [default: every known server]
+    #[arg(long)]
+    port: Option<NonZeroU16>,
+}
+
+#[derive(Default)]
+struct Findings {
+    failures: u32,
+}
+
+impl Findings {
+    fn say(&self, verdict: &str, text: &str) {
+        // The exit status tells the outcome even to a reader who has gone.
+        let _ = writeln!(io::stdout(), "{verdict:<5}{}", printable(text));
+    }
+
+    /// Something that a gate needs. Its error says what to do.
+    fn need<T>(&mut self, good: &str, result: Result<T>) -> Option<T> {
+        match &result {
+            Ok(_) => self.say("ok", good),
+            Err(error) => {
+                self.failures += 1;
+                self.say("FAIL", &format!("{error:#}"));
+            }
+        }
+        result.ok()
+    }
+
+    /// Something that a gate can do without.
+    fn want(&self, has: bool, good: &str, otherwise: &str) {
+        if has { self.say("ok", good) } else { self.say("warn", otherwise) }
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut findings = Findings::default();
+    if findings.need("the daemon's privileges", privileges::check()).is_some() {
+        let [admin, nice] = privileges::optional()?;
+        findings.want(admin, "probing libssl and entering containers", "without CAP_SYS_ADMIN, requests under TLS are never parked and containers are not found");
+        findings.want(
+            nice,
+            "real-time priority",
+            "without CAP_SYS_NICE, a busy database can starve the daemon",
+        );
+        kernel(&mut findings);
+        if let Some(mounts) = findings.need("cgroup v2 is mounted", Mounts::find()) {
+            findings.want(
+                mounts.has_cpu_controller(),
+                "CPU quotas",
+                "there is no cpu controller, so elastic classes get no quota",
+            );
+            servers(args.port, &mounts, &mut findings)?;
+        }
+    }
+    ensure!(findings.failures == 0, "{} of the checks failed", findings.failures);
+    Ok(())
+}
+
+/// Loads the real programs, and gates nothing with them.
+fn kernel(findings: &mut Findings) {
+    let programs = [ProgramType::CgroupSkb, ProgramType::SockOps, ProgramType::SkLookup];
+    let has_features = programs.iter().all(|kind| kind.is_supported().unwrap_or(false))
+        && [MapType::RingBuf, MapType::SkStorage]
+            .iter()
+            .all(|kind| kind.is_supported().unwrap_or(false));
+    let hooks = has_features.then(|| Hooks::load(0)).context(
+        "this kernel lacks cgroup eBPF or sk_lookup; use a distribution's Linux 6.1 or later",
+    );
+    if let Some((mut hooks, _maps)) =
+        findings.need("the kernel takes the gate's programs", hooks.flatten())
+    {
+        findings.want(
+            hooks.load_tracing().is_ok(),
+            "scheduler tracepoints",
+            "tracing is not allowed, so the slower schedstat will serve",
+        );
+    }
+}
+
+fn servers(port: Option<NonZeroU16>, mounts: &Mounts, findings: &mut Findings) -> Result<()> {
+    let mut ports = BTreeMap::<u16, Vec<Listener>>::new();
+    for listener in discover::listeners(port.map_or(0, NonZeroU16::get))? {
+        ports.entry(listener.address.port()).or_default().push(listener);
+    }
+    let mut found = false;
+    for (number, listeners) in ports {
+        let server = Server::behind(listeners, mounts);
+        let protocol = server.as_ref().ok().and_then(|server| Protocol::of_server(&server.name));
+        if protocol.is_none() && port.is_none() {
+            continue;
+        }
+        found = true;
+        let name = protocol.unwrap_or(Protocol::Tcp).facts().name;
+        let Some(server) = findings.need(
+            &format!("port {number} ({name}) is worth gating: `dbweir run --port {number}`"),
+            server,
+        ) else {
+            continue;
+        };
+        let cgroup = &server.task_cgroup.dir;
+        findings.want(
+            cgroup != mounts.root(),
+            &format!("port {number} is served by {} in {}", server.name, cgroup.display()),
+            &format!("the server on port {number} has no cgroup of its own, so every task counts as its; run it as a service"),
+        );
+        findings.need(
+            &format!("a replay reaches port {number}"),
+            replay::try_replays(&server.listeners),
+        );
+    }
+    match port {
+        Some(port) if !found => _ = findings.need::<()>("", Err(anyhow::anyhow!("nothing listens on port {port} here; for a container, run this under `nsenter --net`"))),
+        None if !found => findings.say("warn", "no known server listens here; name one with --port, or for a container run this under `nsenter --net`"),
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,239 @@
+//! The set of gates: starts each when its database is there, and changes them while they run.
+
+use std::{
+    os::unix::net::UnixDatagram,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use tracing::{info, warn};
+
+use super::{
+    gate::Running,
+    refuser::Certificate,
+    site::{self, Site},
+    throttle::Limits,
+};
+use crate::{
+    config::{Config, GateConfig},
+    kernel::{cgroup::Mounts, clock::Now, quota::Quotas, sched::Source},
+    snapshot::{Crowd, GateSnapshot, Snapshot},
+};
+
+/// Loading the programs takes a CPU for a moment, so a gate that failed to start waits this long.
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+
+pub struct Supervisor {
+    /// None if the daemon was started with a port alone.
+    file: Option<PathBuf>,
+    sched_source: Option<Source>,
+    mounts: Mounts,
+    // Fields drop in order: the quotas are restored once no gate can set them.
+    posts: Vec<Post>,
+    limits: Arc<Mutex<Limits>>,
+}
+
+/// A configured gate, running or not.
+pub struct Post {
+    config: GateConfig,
+    certificate: Certificate,
+    /// Or why it is not.
+    running: Result<Running, String>,
+    next_try: Instant,
+    _lock: UnixDatagram,
+}
+
+impl Post {
+    pub fn new(config: &GateConfig) -> Result<Self> {
+        let (_lock, certificate) = (site::lock(config.port())?, Certificate::load(config)?);
+        Ok(Self {
+            config: config.clone(),
+            certificate,
+            running: Err(String::new()),
+            next_try: Instant::now(),
+            _lock,
+        })
+    }
+
+    fn configure(&mut self, config: GateConfig, certificate: Certificate) {
+        if let Ok(running) = &self.running {
+            running.shared.configure(config.clone(), certificate.clone());
+        }
+        (self.config, self.certificate) = (config, certificate);
+    }
+
+    fn wait(&mut self, reason: String) {
+        if self.running.as_ref().err() != Some(&reason) {
+            warn!(gate = self.config.name(), "detached: {reason}");
+        }
+        self.running = Err(reason);
+    }
+
+    fn snapshot(&self) -> GateSnapshot {
+        match &self.running {
+            Ok(running) => running.shared.snapshot(),
+            Err(reason) => GateSnapshot::detached(&self.config, reason),
+        }
+    }
+}
+
+fn nobody_listens(port: u16) -> String {
+    format!(
+        "nothing listens on TCP port {port}; start the database, or check the port with `ss -ltn`"
+    )
+}
+
+impl Supervisor {
+    /// With a file, a database may start later. With a port alone, it is more likely a mistake.
+    pub fn start(
+        posts: Vec<Post>,
+        file: Option<PathBuf>,
+        sched_source: Option<Source>,
+        quotas: Quotas,
+    ) -> Result<Self> {
+        let limits = Arc::new(Mutex::new(Limits::new(quotas)));
+        let mut supervisor = Self { file, sched_source, mounts: Mounts::find()?, posts, limits };
+        let sites: Vec<_> = supervisor.posts.iter().map(|post| supervisor.find(post)).collect();
+        for (index, site) in sites.into_iter().enumerate() {
+            let port = supervisor.posts[index].config.port();
+            match site.and_then(|site| site.with_context(|| nobody_listens(port))) {
+                Ok(site) => supervisor.launch(index, site)?,
+                Err(error) if supervisor.file.is_some() => {
+                    supervisor.posts[index].wait(format!("{error:#}"))
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(supervisor)
+    }
+
+    /// A database is protected from quotas before any gate can set one.
+    fn find(&self, post: &Post) -> Result<Option<Site>> {
+        let site = Site::find(post.config.port(), &self.mounts)?;
+        Ok(site.inspect(|site| self.limits.lock().unwrap().protect(site.server.pid, &self.mounts)))
+    }
+
+    fn launch(&mut self, index: usize, site: Site) -> Result<()> {
+        let post = &mut self.posts[index];
+        (post.running, post.next_try) = (Err(String::new()), Instant::now() + RETRY_AFTER);
+        let (config, certificate) = (post.config.clone(), post.certificate.clone());
+        post.running = Ok(Running::start(
+            config,
+            certificate,
+            site,
+            &self.mounts,
+            self.sched_source,
+            &self.limits,
+        )?);
+        post.next_try = Instant::now();
+        Ok(())
+    }
+
+    /// Starts the gates whose databases have appeared, or have moved to another namespace. Within
+    /// one namespace, a gate follows its database by itself.
+    pub fn follow(&mut self) {
+        for index in 0..self.posts.len() {
+            let post = &self.posts[index];
+            let found = match &post.running {
+                _ if Instant::now() < post.next_try => continue,
+                // A database that has been on the host is not looked for in containers.
+                Ok(running) if running.namespace.is_own() => continue,
+                Ok(running) if running.shared.is_attached() => {
+                    Site::at_home(post.config.port(), &self.mounts)
+                }
+                _ => self.find(post),
+            };
+            let result = match (found, &post.running) {
+                (Ok(Some(site)), Ok(running)) if site.namespace == running.namespace => continue,
+                (Ok(Some(site)), _) => self.launch(index, site),
+                (_, Ok(_)) => continue,
+                (Ok(None), _) => Err(anyhow::anyhow!(nobody_listens(post.config.port()))),
+                (Err(error), _) => Err(error),
+            };
+            if let Err(error) = result {
+                self.posts[index].wait(format!("{error:#}"));
+            }
+        }
+    }
+
+    /// Applies the file, or if anything is wrong with it, nothing.
+    pub fn reload(&mut self) -> Result<()> {
+        let file = self
+            .file
+            .as_ref()
+            .context("the daemon was started with --port, so it has no file to reload")?;
+        let config = Config::load(file)?;
+        let mut prepared = Vec::new();
+        for gate in config.gates {
+            let is_new = self.posts.iter().all(|post| post.config.port() != gate.port());
+            prepared.push((
+                is_new.then(|| Post::new(&gate)).transpose()?,
+                Certificate::load(&gate)?,
+                gate,
+            ));
+        }
+        let mut old = std::mem::take(&mut self.posts);
+        for (new, certificate, gate) in prepared {
+            let kept = || old.extract_if(.., |post| post.config.port() == gate.port()).next();
+            let mut post = new.or_else(kept).expect("it is new or kept");
+            post.configure(gate, certificate);
+            self.posts.push(post);
+        }
+        drop(old);
+        self.follow();
+        info!("reloaded");
+        Ok(())
+    }
+
+    /// Changes tunables of one gate or of all, or if any is wrong, nothing.
+    pub fn set(&mut self, name: Option<&str>, settings: &[(String, String)]) -> Result<()> {
+        let mut changed = Vec::new();
+        for post in
+            self.posts.iter_mut().filter(|post| name.is_none_or(|name| name == post.config.name()))
+        {
+            let mut config = post.config.clone();
+            settings.iter().try_for_each(|(key, value)| config.set(key, value))?;
+            changed.push((post, config));
+        }
+        ensure!(!changed.is_empty(), "there is no such gate; `dbweir status` names them");
+        for (post, config) in changed {
+            info!(gate = config.name(), "set {settings:?}");
+            post.configure(config, post.certificate.clone());
+        }
+        Ok(())
+    }
+
+    /// Whether every gate's grant thread is at work.
+    pub fn is_healthy(&self) -> bool {
+        self.running().all(|running| !running.shared.table.is_stale(Now::read().stamp))
+    }
+
+    /// Lets every waiter in, and detaches.
+    pub fn stop(&mut self) {
+        self.running().for_each(|running| running.shared.stop());
+        self.posts.clear();
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            version: env!("CARGO_PKG_VERSION").into(),
+            gates: self.posts.iter().map(Post::snapshot).collect(),
+        }
+    }
+
+    /// In the order of the snapshot's gates.
+    pub fn crowds(&self) -> Vec<Crowd> {
+        self.posts
+            .iter()
+            .map(|post| {
+                post.running.as_ref().map(|running| running.shared.crowd()).unwrap_or_default()
+            })
+            .collect()
+    }
+
+    fn running(&self) -> impl Iterator<Item = &Running> {
+        self.posts.iter().filter_map(|post| post.running.as_ref().ok())
+    }
+}
