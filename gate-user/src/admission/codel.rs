@@ -79,6 +79,12 @@ impl Codel {
         false
     }
 
+    /// Whether the oldest droppable waiter is far past the target.
+    pub fn is_behind(&self, backlog: Backlog, now: Instant) -> bool {
+        backlog.len > RESERVE
+            && backlog.oldest.is_some_and(|oldest| now >= oldest + 3 * self.target)
+    }
+
     /// Takes the steps that are due while nothing may be dropped.
     pub fn rest(&mut self, now: Instant) {
         while self.next_step <= now {

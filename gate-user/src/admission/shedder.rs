@@ -51,7 +51,11 @@ impl Shedder {
 
     /// If true, the caller must shed the queue's victim.
     pub fn should_drop<T>(&mut self, queue: &Queue<T>, now: Instant) -> bool {
-        self.is_armed() && self.codel.should_drop(queue.backlog(), now)
+        let backlog = queue.backlog();
+        // Once overload is certain, a refusal that is late already does not wait for the next step.
+        self.is_armed()
+            && (self.codel.should_drop(backlog, now)
+                || (self.jumped && self.is_overloaded() && self.codel.is_behind(backlog, now)))
     }
 
     pub fn dropped(&mut self, now: Instant) {

@@ -38,7 +38,7 @@ fn refusals_are_prompt() {
         sim.offer(job, 3.0, 60.0).iter().flat_map(|tick| tick.refusals.clone()).collect();
     refusals.sort();
     assert!(
-        refusals[refusals.len() * 99 / 100] < millis(95),
+        refusals[refusals.len() * 99 / 100] < millis(80),
         "{:?}",
         refusals[refusals.len() * 99 / 100]
     );
