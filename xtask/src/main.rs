@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod load;
+mod package;
 mod setup;
 mod shell;
 mod storm;
@@ -36,6 +37,8 @@ enum Task {
     Bench(bench::Options),
     /// Offer a server one connection per query, in open loop
     Load(load::Options),
+    /// Make a .deb and a tarball in target/package
+    Package,
 }
 
 fn main() -> ExitCode {
@@ -52,6 +55,7 @@ fn run(cli: Cli) -> Result<()> {
     match cli.task {
         Task::Setup => setup::run(),
         Task::Load(options) => load::run(options),
+        Task::Package => package::run(),
         Task::Test(options) => test::run(&options),
         Task::Bench(options) if options.list => bench::list(&options),
         Task::Bench(options) if !cli.built => {

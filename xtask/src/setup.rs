@@ -68,6 +68,19 @@ const DRIVERS: &[(&str, Sign)] = &[
     ("npm", Sign::Program("npm")),
 ];
 
+const PACKAGERS: &[(&str, Sign)] = &[
+    ("binutils", Sign::Program("strip")),
+    ("dpkg", Sign::Program("dpkg-deb")),
+    ("dpkg-dev", Sign::Program("dpkg-shlibdeps")),
+];
+
+/// What the tests judge the package, the dashboard and the alert rules with.
+const CHECKERS: &[(&str, Sign)] = &[
+    ("lintian", Sign::Program("lintian")),
+    ("systemd", Sign::Program("systemd-analyze")),
+    ("prometheus", Sign::Program("prometheus")),
+];
+
 impl Sign {
     fn is_present(&self) -> bool {
         match self {
@@ -85,6 +98,8 @@ impl Sign {
 pub fn run() -> Result<()> {
     install_essentials()?;
     install_services()?;
+    install_packagers()?;
+    install_checkers()?;
     install_drivers()
 }
 
@@ -98,6 +113,16 @@ pub fn install_essentials() -> Result<()> {
 
 pub fn install_services() -> Result<()> {
     install_packages(SERVICES)
+}
+
+pub fn install_packagers() -> Result<()> {
+    install_packages(PACKAGERS)
+}
+
+pub fn install_checkers() -> Result<()> {
+    install_packages(CHECKERS)?;
+    // Up to Debian 12 this came with `prometheus`, and there is no such package.
+    install_packages(&[("promtool", Sign::Program("promtool"))])
 }
 
 pub fn install_drivers() -> Result<()> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use lab::gate::BINARY_VARIABLE;
 
-use crate::{setup, shell};
+use crate::{package, setup, shell};
 
 #[derive(Args)]
 pub struct Options {
@@ -16,6 +16,8 @@ pub fn run(options: &Options) -> Result<()> {
     let binary = shell::build()?;
     setup::install_services()?;
     setup::install_drivers()?;
+    setup::install_checkers()?;
+    package::build(&binary)?;
     // Both runs select the same packages, so that they share one build.
     let cargo_test = || {
         let mut command = shell::cargo();
