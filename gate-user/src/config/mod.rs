@@ -72,7 +72,7 @@ impl Config {
     fn parse(text: &str) -> Result<Self, Mistake> {
         let config: Self = toml::from_str(text).map_err(|error| Mistake {
             at: error.span().unwrap_or_default(),
-            message: error.message().into(),
+            message: error.message().replace("expected i64", "expected a whole number"),
         })?;
         if let Some(gate) = config.gates.get(MOST_GATES) {
             return Err(Mistake::at(

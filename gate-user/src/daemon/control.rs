@@ -126,7 +126,7 @@ pub fn is_served(path: &Path) -> bool {
 pub fn ask<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
     let shown = path.display();
     let mut stream = UnixStream::connect(path).map_err(|error| match error.kind() {
-        ErrorKind::PermissionDenied => anyhow!("you may not use {shown}; run this with sudo, or join the daemon's group"),
+        ErrorKind::PermissionDenied => anyhow!("you may not use {shown}; run this as root, or join the daemon's group"),
         _ => anyhow!("no daemon listens on {shown}; start one with `dbweir run`, or name its --control-socket"),
     })?;
     stream.set_read_timeout(Some(PATIENCE))?;

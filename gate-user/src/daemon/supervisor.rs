@@ -181,7 +181,9 @@ impl Supervisor {
             post.configure(gate, certificate);
             self.posts.push(post);
         }
-        drop(old);
+        for post in old {
+            warn!(gate = post.config.name(), "removed, since the file no longer has its port");
+        }
         self.follow();
         info!("reloaded");
         Ok(())

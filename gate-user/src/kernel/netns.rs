@@ -1,6 +1,11 @@
 //! Network namespaces: the daemon's own, and containers'.
 
-use std::{collections::HashSet, fs::File, os::unix::fs::MetadataExt, thread};
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+    thread,
+};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
@@ -39,7 +44,10 @@ impl Namespace {
     /// The other namespaces that have a process. A daemon that has been put in a namespace of its
     /// own is meant for that one alone, and gets none.
     pub fn containers() -> impl Iterator<Item = Self> {
-        let host = Self::of(1).ok().filter(Self::is_own);
+        // Unlike the namespace's link, its own files can be seen without leave to trace PID 1.
+        let [init, own] = ["1", "self"]
+            .map(|process| Some(fs::metadata(format!("/proc/{process}/net/dev")).ok()?.ino()));
+        let host = Self::own().ok().filter(|_| init.is_some() && init == own);
         let mut seen = HashSet::from_iter(host.as_ref().map(|host| host.id));
         let processes = host
             .and_then(|_| procfs::process::all_processes().ok())

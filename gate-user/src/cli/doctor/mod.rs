@@ -46,7 +46,11 @@ impl Findings {
             Ok(_) => self.say("ok", good),
             Err(error) => {
                 self.failures += 1;
-                self.say("FAIL", &format!("{error:#}"));
+                let text = format!("{error:#}");
+                let (cause, remedy) =
+                    text.split_once("; ").unwrap_or((&text, "`dbweir run --verbose` tells more"));
+                self.say("FAIL", cause);
+                self.say("", remedy);
             }
         }
         result.ok()
