@@ -56,7 +56,8 @@ fn a_mild_overload_is_shed_even_if_clients_give_up_and_the_queue_stops_growing()
 fn what_the_database_handles_alone_is_not_shed() {
     for cpus in [1.0, 64.0] {
         let short = Job::connection(millis(10));
-        let loads: [(&str, &dyn Fn(&mut Sim)); 5] = [
+        type Offer<'o> = &'o dyn Fn(&mut Sim);
+        let loads: [(&str, Offer); 5] = [
             ("nine tenths of capacity", &|sim| _ = sim.offer(short, 0.9, 5.0)),
             ("a burst", &|sim| sim.burst(short, 300 * cpus as usize)),
             ("sleepers", &|sim| sim.burst(Job { sleep: millis(1000), ..short }, 200)),
