@@ -4,7 +4,7 @@ use std::{
     env,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Output},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -67,6 +67,7 @@ pub struct Status {
     pub port: u16,
     pub protocol: String,
     pub attached: bool,
+    pub mode: String,
     pub summary: String,
     pub limit: u32,
     pub holders: usize,
@@ -87,12 +88,24 @@ pub struct Status {
     pub parked_connections: usize,
     pub parked_requests: usize,
     pub fail_open: usize,
+    pub would_wait: usize,
+    pub at_risk: usize,
+    pub cpus: f64,
     pub hold: Hold,
     pub classes: Vec<Class>,
     pub elastic_share: Option<f64>,
 }
 
 impl Status {
+    /// Reads what `dbweir status --json` prints.
+    pub fn all_in(json: &str) -> Result<Vec<Self>> {
+        #[derive(Deserialize)]
+        struct Snapshot {
+            gates: Vec<Status>,
+        }
+        Ok(serde_json::from_str::<Snapshot>(json).with_context(|| json.to_owned())?.gates)
+    }
+
     pub fn class(&self, name: &str) -> Result<&Class> {
         let class = self.classes.iter().find(|class| class.name == name);
         class.with_context(|| format!("no class {name} among {:?}", self.classes))
@@ -108,12 +121,20 @@ pub struct Class {
     pub offered: usize,
     pub shed: usize,
     pub parked: usize,
+    pub would_wait: usize,
+    pub at_risk: usize,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Hold {
     pub p95_seconds: f64,
     pub longest_seconds: f64,
+}
+
+/// Where the daemon learns of its gates.
+enum Source {
+    File(PathBuf),
+    Port(u16),
 }
 
 pub struct Gate {
@@ -127,34 +148,75 @@ pub struct Gate {
 
 impl Gate {
     pub(crate) fn start(lab: &Lab, options: &GateOptions) -> Result<Self> {
-        let control_socket = lab.dir().join("control.sock");
-        // `env` runs whatever follows it, be that a wrapper or the daemon.
-        let mut command = lab.server.command("env");
-        command.args(&options.wrapper).arg(binary()?);
-        command.arg("run").args(&options.arguments);
-        command.arg("--control-socket").arg(&control_socket);
-        command.args(["--metrics-listen", &METRICS.to_string()]);
         let mut ports = Vec::from_iter(lab.services.iter().map(|service| service.kind.port()));
         if ports.is_empty() {
             ports.push(PORT);
         }
-        if let Some(config) = options.config(&ports) {
-            command.arg("--config").arg(lab.write_file("dbweir.toml", &config)?);
-        } else {
-            command.args(["--port", &ports[0].to_string()]);
-        }
-        let mut gate = Self {
+        let source = match options.config(&ports) {
+            Some(config) => Source::File(lab.configure(&config)?),
+            None => Source::Port(ports[0]),
+        };
+        let mut gate = Self::launch(lab, &lab.server, METRICS, source, options)?;
+        gate.wait_for_status("the gate is attached", |output| output.status.success())?;
+        Ok(gate)
+    }
+
+    /// Runs a whole config file, and waits only until the daemon answers.
+    pub fn from_config(lab: &Lab, config: &str) -> Result<Self> {
+        Self::answering(lab, &lab.server, METRICS, config)
+    }
+
+    /// Like [`Gate::from_config`], in the machine's own network namespace, to which the lab's
+    /// hosts are containers. Give it only a port that [`unused_port`](crate::plain::unused_port)
+    /// chose, or it may find a server that is not the lab's. It has no [`Gate::metrics`].
+    pub fn outside(lab: &Lab, config: &str) -> Result<Self> {
+        let any_port = SocketAddr::new(METRICS.ip(), 0);
+        Self::answering(lab, &lab.server.on_host(&Host::this_machine()?), any_port, config)
+    }
+
+    fn answering(lab: &Lab, place: &Place, metrics: SocketAddr, config: &str) -> Result<Self> {
+        let source = Source::File(lab.configure(config)?);
+        let mut gate = Self::launch(lab, place, metrics, source, &GateOptions::default())?;
+        gate.wait_for_status("the daemon answers", |output| !output.stdout.is_empty())?;
+        Ok(gate)
+    }
+
+    fn launch(
+        lab: &Lab,
+        place: &Place,
+        metrics: SocketAddr,
+        source: Source,
+        options: &GateOptions,
+    ) -> Result<Self> {
+        let control_socket = lab.dir().join("control.sock");
+        // `env` runs whatever follows it, be that a wrapper or the daemon.
+        let mut command = place.command("env");
+        command.args(&options.wrapper).arg(binary()?);
+        command.arg("run").args(&options.arguments);
+        command.arg("--control-socket").arg(&control_socket);
+        command.args(["--metrics-listen", &metrics.to_string()]);
+        match source {
+            Source::File(path) => command.arg("--config").arg(path),
+            Source::Port(port) => command.args(["--port", &port.to_string()]),
+        };
+        Ok(Self {
             daemon: Process::start(&mut command, lab.dir())?,
             control_socket,
             host: lab.network.server.clone(),
             observer: lab.client.clone(),
             quiet: options.quiet,
-        };
-        wait::until("the gate is attached", || {
-            gate.daemon.check_running()?;
-            Ok(gate.command("status")?.output()?.status.success())
-        })?;
-        Ok(gate)
+        })
+    }
+
+    fn wait_for_status(&mut self, what: &str, holds: impl Fn(&Output) -> bool) -> Result<()> {
+        wait::until(what, || {
+            self.daemon.check_running()?;
+            Ok(holds(&self.command("status")?.arg("--json").output()?))
+        })
+    }
+
+    pub fn control_socket(&self) -> &Path {
+        &self.control_socket
     }
 
     /// A subcommand that talks to this daemon.
@@ -171,13 +233,9 @@ impl Gate {
         Ok(gates.remove(0))
     }
 
+    /// An error unless every gate is attached.
     pub fn statuses(&self) -> Result<Vec<Status>> {
-        #[derive(Deserialize)]
-        struct Snapshot {
-            gates: Vec<Status>,
-        }
-        let json = self.command("status")?.arg("--json").run()?;
-        Ok(serde_json::from_str::<Snapshot>(&json).context(json)?.gates)
+        Status::all_in(&self.command("status")?.arg("--json").run()?)
     }
 
     /// Returns the first status of which `what` is true.

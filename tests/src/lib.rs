@@ -14,11 +14,13 @@ pub mod metrics;
 pub mod network;
 pub mod pgbench;
 pub mod place;
+pub mod plain;
 pub mod postgres;
 pub mod process;
 mod scope;
 pub mod services;
 pub mod stats;
+pub mod terminal;
 pub mod wait;
 pub mod wire;
 
@@ -236,6 +238,11 @@ impl Lab {
         let path = self.dir().join(name);
         fs::write(&path, contents)?;
         Ok(path)
+    }
+
+    /// Writes the file that the daemon is started with, and reloads.
+    pub fn configure(&self, config: &str) -> Result<PathBuf> {
+        self.write_file("dbweir.toml", config)
     }
 
     fn calibrate(&self) -> Result<f64> {

@@ -77,6 +77,11 @@ impl Host {
         Ok(Self { namespace: Arc::new(namespace), number })
     }
 
+    /// The namespace that the lab was started in. It has none of the lab's addresses.
+    pub(crate) fn this_machine() -> Result<Self> {
+        Ok(Self { namespace: Arc::new(File::open("/proc/self/ns/net")?), number: 0 })
+    }
+
     /// Joins this host's `eth0` to a new `device` of the server.
     fn wire_to(&self, server: &Self, device: &str) -> Result<()> {
         let peer = format!("/proc/{}/fd/{}", process::id(), self.namespace.as_raw_fd());

@@ -68,6 +68,11 @@ impl Place {
         &self.cgroup
     }
 
+    /// The files that a process writes 0 to, to join this place's cgroups.
+    pub(crate) fn member_lists(&self) -> impl Iterator<Item = PathBuf> {
+        self.twin.iter().chain([&self.cgroup]).map(|cgroup| cgroup.join("cgroup.procs"))
+    }
+
     /// Moves the calling thread to this host and this CPU.
     pub(crate) fn enter(&self) -> nix::Result<()> {
         let mut cpus = CpuSet::new();
@@ -79,8 +84,8 @@ impl Place {
     /// A command that starts here, untouched by the caller's `PG*` settings and locale.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let place = self.clone();
-        let lists = Vec::from_iter(self.twin.iter().chain([&self.cgroup]).map(|cgroup| {
-            CString::new(cgroup.join("cgroup.procs").as_os_str().as_bytes())
+        let lists = Vec::from_iter(self.member_lists().map(|list| {
+            CString::new(list.as_os_str().as_bytes())
                 .expect("the path of an existing cgroup holds no NUL")
         }));
         let mut command = Command::new(program);

@@ -113,19 +113,22 @@ impl Postgres {
     /// Ends every session, and starts again in the same cgroup.
     pub fn restart(&mut self) -> Result<()> {
         self.stop()?;
-        self.postmaster = self.launch.postmaster()?;
-        Ok(())
+        self.start_again()
     }
 
     pub(crate) fn restart_in(&mut self, cgroup: PathBuf) -> Result<()> {
         self.stop()?;
         fs::remove_dir(self.launch.place.cgroup()).context("cannot remove the old cgroup")?;
         self.launch.place = self.launch.place.in_cgroup(cgroup);
+        self.start_again()
+    }
+
+    pub fn start_again(&mut self) -> Result<()> {
         self.postmaster = self.launch.postmaster()?;
         Ok(())
     }
 
-    fn stop(&mut self) -> Result<()> {
+    pub fn stop(&mut self) -> Result<()> {
         self.postmaster.signal(Signal::SIGINT)?;
         self.postmaster.finish()?;
         Ok(())

@@ -97,6 +97,10 @@ impl Service {
     }
 }
 
+pub(crate) fn busy_server_script(lab: &Lab) -> Result<PathBuf> {
+    lab.write_file("busy_server.py", include_str!("services/busy_server.py"))
+}
+
 fn libraries(lab_dir: &Path) -> PathBuf {
     lab_dir.join("service-lib")
 }
@@ -105,7 +109,7 @@ fn prepare(lab: &Lab, kind: Kind) -> Result<Command> {
     let place = lab.server.in_cgroup(lab.scope.cgroup("service")?);
     let (libraries, port) = (libraries(lab.dir()), kind.port().to_string());
     let busy_server = |python: &Path| -> Result<Command> {
-        let script = lab.write_file("busy_server.py", include_str!("services/busy_server.py"))?;
+        let script = busy_server_script(lab)?;
         let mut command = place.unprivileged(python)?;
         command.arg(script).arg(&port);
         Ok(command)

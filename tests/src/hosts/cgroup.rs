@@ -99,7 +99,7 @@ impl Cgroup {
     }
 
     /// The host and the CPU of `like`, in this cgroup.
-    pub(super) fn place(&self, like: &Place) -> Place {
+    pub(crate) fn place(&self, like: &Place) -> Place {
         like.in_cgroup(self.path()).with_twin(self.twin().filter(|twin| twin.exists()))
     }
 

@@ -18,7 +18,10 @@ def serve(connection):
         connection.sendall((head if is_http else b"") + b"ok\n")
 
 
-listener = socket.create_server(("", int(sys.argv[1])), backlog=511)
+if len(sys.argv) > 1:
+    listener = socket.create_server(("", int(sys.argv[1])), backlog=511)
+else:
+    listener = socket.socket(fileno=sys.stdin.fileno())
 print("Ready to accept connections", flush=True)
 while True:
     try:

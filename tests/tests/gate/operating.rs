@@ -1,1 +1,92 @@
-//! The operator's commands.
+//! An operator's path: check the host, watch, enforce, find the culprit, and turn it off.
+
+mod check;
+mod doctor;
+mod following;
+mod observe;
+mod reload;
+mod service;
+mod set;
+mod top;
+
+use std::process::Command;
+
+use anyhow::Result;
+use lab::{
+    Lab,
+    client::RunningLoad,
+    gate::Gate,
+    hosts::{Cgroup, class},
+    plain::PlainServer,
+    postgres::PORT,
+    process::{Run, describe},
+    wait,
+};
+
+use crate::support::{assert_all_answered, burst, ms};
+
+/// For a second server on the lab's own host.
+const OTHER_PORT: u16 = 7001;
+
+/// How many clients [`line_up`] sends.
+const LINE: usize = 40;
+
+/// The database's `[[gate]]`, whose `settings` begin on line 4.
+fn main_gate(settings: &str) -> String {
+    format!("[[gate]]\nname = \"main\"\nport = {PORT}\n{settings}\n")
+}
+
+fn plain_gate(port: u16) -> String {
+    format!("[[gate]]\nname = \"plain\"\nport = {port}\nprotocol = \"tcp\"\n")
+}
+
+fn plain_cgroup(lab: &Lab) -> Result<Cgroup> {
+    lab.cgroup().child("plain").make()
+}
+
+fn other_server(lab: &Lab) -> Result<PlainServer> {
+    PlainServer::start(lab, &lab.network.server, &plain_cgroup(lab)?, OTHER_PORT)
+}
+
+/// Runs a config whose servers are all listening.
+fn attached(lab: &Lab, config: &str) -> Result<Gate> {
+    let gate = Gate::from_config(lab, config)?;
+    wait::until("every gate is attached", || Ok(gate.statuses().is_ok()))?;
+    Ok(gate)
+}
+
+fn set(gate: &Gate, arguments: &[&str]) -> Result<()> {
+    gate.command("set")?.args(arguments).run().map(drop)
+}
+
+/// Checks that the command exits with 1, and that all of `words` are in what it says.
+fn assert_refused(command: &mut Command, words: &[&str]) -> Result<()> {
+    let output = command.output()?;
+    let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+    assert_eq!(output.status.code(), Some(1), "`{}` said: {said}", describe(command));
+    for word in words {
+        assert!(said.contains(word), "no {word:?} in: {said}");
+    }
+    Ok(())
+}
+
+/// A gate at which the lab's clients are never shed.
+fn patient_gate(lab: &Lab, limit: u32) -> String {
+    let patient = format!("from = [\"{}\"]\nwait = \"patient\"", lab.client_address());
+    main_gate(&format!("limit = {limit}\n{}", class("app", &patient)))
+}
+
+/// Sends clients that take one slot two seconds to serve, and returns once most of them wait.
+fn line_up(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
+    let clients = burst(lab, LINE, lab.cpu_query(ms(50)));
+    gate.wait_until("the clients wait", |status| status.waiting_connections > LINE / 2)?;
+    Ok(clients)
+}
+
+/// Checks that those who were lined up were all served, counted once, and left no slot taken.
+fn nobody_was_lost(gate: &Gate, clients: RunningLoad) -> Result<()> {
+    assert_all_answered(&clients.finish()?.total());
+    let status = gate.wait_until_idle()?;
+    assert_eq!((status.offered, status.shed, status.breaker), (LINE, 0, None));
+    Ok(())
+}

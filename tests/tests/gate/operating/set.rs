@@ -1,0 +1,59 @@
+//! `dbweir set` changes a running gate, wholly or not at all.
+
+use anyhow::Result;
+use lab::{Lab, gate::Gate, wait};
+
+use super::{OTHER_PORT, assert_refused, attached, main_gate, other_server, plain_gate, set};
+use crate::support::weather_a_storm;
+
+fn limits(gate: &Gate) -> Result<Vec<u32>> {
+    Ok(gate.statuses()?.iter().map(|status| status.limit).collect())
+}
+
+#[test]
+fn one_gate_or_all() -> Result<()> {
+    let lab = Lab::start()?;
+    let _other = other_server(&lab)?;
+    let gate = attached(&lab, &(main_gate("") + &plain_gate(OTHER_PORT)))?;
+    set(&gate, &["limit=77"])?;
+    assert_eq!(limits(&gate)?, [77, 77]);
+    set(&gate, &["--gate", "plain", "limit=3", "mode=observe"])?;
+    assert_eq!(limits(&gate)?, [77, 3]);
+    assert_eq!(
+        Vec::from_iter(gate.statuses()?.into_iter().map(|it| it.mode)),
+        ["enforce", "observe"]
+    );
+    set(&gate, &["--gate", "main", "limit=auto"])?;
+    wait::until("the gate picks its own limit", || Ok(limits(&gate)?[0] < 77))
+}
+
+#[test]
+fn a_retuned_gate_weathers_a_storm() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    set(&gate, &["target=50ms", "drop_mode=both", "grace_count=3", "newest_first=false"])?;
+    weather_a_storm(&lab, &gate).map(drop)
+}
+
+#[test]
+fn a_mistake_changes_nothing() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = attached(&lab, &main_gate("limit = 5"))?;
+    for (mistake, culprit) in [
+        ("limt=4", "limt"),
+        ("port=6000", "port"),
+        ("mode=watch", "mode"),
+        ("target=1h", "target"),
+        ("drop_mode=fast", "drop_mode"),
+        ("grace_count=-1", "grace_count"),
+        ("newest_first=perhaps", "newest_first"),
+        ("observe", "observe"),
+        ("--gate=mian", "no such gate"),
+    ] {
+        assert_refused(gate.command("set")?.args(["limit=9", mistake]), &[culprit])?;
+    }
+    assert_refused(gate.command("set")?.args(["mode=observe", "limit=0"]), &["limit"])?;
+    let status = gate.status()?;
+    assert_eq!((&*status.mode, status.limit), ("enforce", 5));
+    Ok(())
+}
