@@ -57,6 +57,9 @@ fn run(cli: Cli) -> Result<()> {
         Task::Load(options) => load::run(options),
         Task::Package => package::run(),
         Task::Test(options) => test::run(&options),
+        Task::Bench(options) if options.queue => {
+            shell::run(shell::cargo().args(["bench", "--package=dbweir", "--bench=queue"]))
+        }
         Task::Bench(options) if options.list => bench::list(&options),
         Task::Bench(options) if !cli.built => {
             if bench::needs_services(&options)? {

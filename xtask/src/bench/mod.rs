@@ -28,6 +28,9 @@ pub struct Options {
     /// Name the cases, and run none
     #[arg(long)]
     pub list: bool,
+    /// Time the queue's operations instead, which needs no lab
+    #[arg(long)]
+    pub queue: bool,
     /// Pairs of runs, with the gate and without [default: 1 for storms, else 3]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     rounds: Option<u32>,
