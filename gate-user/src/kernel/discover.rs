@@ -112,7 +112,7 @@ fn dump(mut socket: &Socket, request: InetRequest) -> Result<Vec<InetResponse>> 
 
 impl Server {
     pub fn behind(listeners: Vec<Listener>, mounts: &Mounts) -> Result<Self> {
-        let process = owner(&listeners)
+        let process = owner(&listeners, mounts)
             .context("cannot see the process that listens; run the daemon on the host")?;
         let mut socket_cgroups = Vec::new();
         for listener in &listeners {
@@ -166,8 +166,8 @@ impl Server {
 }
 
 /// The oldest process that has one of the listeners open. A service manager holds its services'
-/// sockets too, so it comes last.
-fn owner(listeners: &[Listener]) -> Option<Process> {
+/// sockets too, so systemd comes last, and any other gives way to a child in another cgroup.
+fn owner(listeners: &[Listener], mounts: &Mounts) -> Option<Process> {
     let listens = |process: &Process| {
         let mut descriptors = process.fd().into_iter().flatten().flatten();
         descriptors.any(|fd| {
@@ -177,8 +177,13 @@ fn owner(listeners: &[Listener]) -> Option<Process> {
     let mut processes: Vec<_> = procfs::process::all_processes()
         .ok()?
         .filter_map(|process| process.ok()?.stat().ok())
-        .map(|stat| (stat.comm == MANAGER, stat.starttime, stat.pid))
+        .map(|stat| (stat.comm == MANAGER, stat.starttime, stat.pid, stat.ppid))
         .collect();
     processes.sort_unstable();
-    processes.into_iter().filter_map(|(.., pid)| Process::new(pid).ok()).find(listens)
+    let oldest =
+        processes.iter().filter_map(|&(_, _, pid, _)| Process::new(pid).ok()).find(listens)?;
+    let home = mounts.of(&oldest).ok();
+    let children = processes.iter().filter(|&&(.., parent)| parent == oldest.pid);
+    let mut children = children.filter_map(|&(_, _, pid, _)| Process::new(pid).ok());
+    children.find(|child| mounts.of(child).ok() != home && listens(child)).or(Some(oldest))
 }
