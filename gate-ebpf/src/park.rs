@@ -12,7 +12,7 @@ use gate_common::{
     segment::{Packet, Segment},
     slots::Lane,
     stats::{FailOpen, opaque},
-    table::{Entry, MOST_WAITING_NEWCOMERS, Stance},
+    table::{Entry, MOST_WAITERS_IN_LANE, Stance},
 };
 
 use crate::{
@@ -47,7 +47,7 @@ pub fn wait(kernel: &Kernel, entry: &Entry, origin: Origin, skb: &Skb, segment: 
         return PASS;
     }
     let size = skb.size() as usize;
-    let parked = if entry.slots().count().waiters >= MOST_WAITING_NEWCOMERS {
+    let parked = if entry.slots().count().waiters >= MOST_WAITERS_IN_LANE {
         Err(FailOpen::TableFull)
     } else if !segment.is_replayable(skb) {
         Err(FailOpen::Unreplayable)

@@ -16,8 +16,8 @@ use crate::{
 
 /// The most waiters and holders, together, that a gate can know of.
 pub const RECORDS: usize = 1 << 15;
-/// The most new connections that may wait, so that a SYN flood leaves records for requests.
-pub const MOST_WAITING_NEWCOMERS: u32 = RECORDS as u32 / 2;
+/// The most that may wait in one lane, so that a SYN flood leaves records for requests.
+pub const MOST_WAITERS_IN_LANE: u32 = RECORDS as u32 / 2;
 /// Rows of statistics. CPUs beyond this many share rows.
 pub const STATS_ROWS: usize = 256;
 /// Without a heartbeat for this long, the kernel side passes everything.

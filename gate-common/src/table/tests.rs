@@ -57,7 +57,7 @@ fn a_flood_of_newcomers_leaves_records_for_requests() {
     let mut hints = 0..;
     let mut claim =
         |lane| table.claim(lane, hints.next().unwrap(), NOW).map(|e| e.shift(State::Waiting));
-    while table.slots(Lane::Newcomers).count().waiters < MOST_WAITING_NEWCOMERS {
+    while table.slots(Lane::Newcomers).count().waiters < MOST_WAITERS_IN_LANE {
         claim(Lane::Newcomers);
     }
     assert!((0..1000).filter_map(|_| claim(Lane::Short)).count() >= 995);

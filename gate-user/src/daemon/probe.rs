@@ -11,6 +11,7 @@ use crate::{
     kernel::{
         discover::Server,
         load::{Hooks, Links},
+        table::Mark,
     },
 };
 
@@ -22,13 +23,13 @@ pub struct Probe {
     links: Option<Links>,
     probing: Probing,
     /// The total at the last tick.
-    turns: u64,
+    turns: Mark,
 }
 
 impl Probe {
     pub fn start(server: &Server, shared: &Shared, hooks: &mut Hooks) -> Self {
         let mut probe =
-            Self { turns: shared.table.sum(|stats| &stats.tls_turns), ..Self::default() };
+            Self { turns: Mark(shared.table.sum(|stats| &stats.tls_turns)), ..Self::default() };
         if !shared.table.protocol().parks_requests() {
             return probe;
         }
@@ -63,7 +64,7 @@ impl Probe {
             || classes.iter().any(|class| class.elastic);
         let wanted = self.probing.update(
             load,
-            turns - std::mem::replace(&mut self.turns, turns),
+            self.turns.advance(turns),
             always || shared.table.has_waiting_requests(),
         );
         if !wanted {

@@ -7,11 +7,10 @@ use std::{
 };
 
 use gate_common::{
-    origin::{CLASSES, ClassId},
+    origin::ClassId,
     slots::Lane,
     stats::{FailOpen, Histogram, Stats},
     table::Stance,
-    word::Word,
 };
 
 use super::{classes::Class, crowd::HeavyValve, gate::Shared};
@@ -115,9 +114,6 @@ impl Shared {
         let (report, detached) =
             (self.report.lock().unwrap().clone(), self.detached.lock().unwrap().clone());
         let (table, classes) = (&self.table, self.classes());
-        let all_classes = |counts: fn(&Stats) -> &[Word; CLASSES]| {
-            table.rows().flat_map(counts).map(Word::get).sum()
-        };
         let counts = Lane::ALL.map(|lane| table.slots(lane).count());
         let waiters = counts.iter().map(|count| count.waiters).sum();
         let waiting_connections = counts[Lane::Newcomers as usize].waiters;
@@ -174,9 +170,9 @@ impl Shared {
             overloaded: report.overloaded,
             parking_requests: report.parking_requests && table.stance() == Stance::Enforcing,
             breaker: report.breaker.map(|harm| harm.to_string()),
-            offered: all_classes(|stats| &stats.offered),
-            would_wait: all_classes(|stats| &stats.would_wait),
-            at_risk: all_classes(|stats| &stats.at_risk),
+            offered: table.sum_classes(|stats| &stats.offered),
+            would_wait: table.sum_classes(|stats| &stats.would_wait),
+            at_risk: table.sum_classes(|stats| &stats.at_risk),
             shed: self.shed.iter().map(|count| count.load(Relaxed)).sum(),
             shed_by_reset: self.resets.load(Relaxed),
             requests,

@@ -5,16 +5,19 @@ use std::time::Duration;
 use gate_common::{
     record::{Awaits, State},
     slots::Lane,
-    stats::{FailOpen, Stats},
+    stats::FailOpen,
     table::{Entry, STEER_FOR},
     time::Nanos,
-    word::Word,
 };
 
 use super::watch::Reading;
 use crate::{
     admission::{Arrivals, Finished, Gate, Holder, Lapse, Observation},
-    kernel::{clock::Now, table::SharedTable, task},
+    kernel::{
+        clock::Now,
+        table::{Mark, SharedTable},
+        task,
+    },
 };
 
 /// A replay normally arrives within the call that sends it.
@@ -28,14 +31,16 @@ pub struct Sweeper {
     table: SharedTable,
     lapses: u64,
     /// The kernel side's counters at the last observation.
-    arrivals: [u64; 2],
-    finished: [[u64; 3]; Lane::COUNT],
-    elastic_nanos: u64,
+    offered: Mark,
+    established: Mark,
+    finished: [[Mark; 3]; Lane::COUNT],
+    elastic_nanos: Mark,
 }
 
 impl Sweeper {
     pub fn new(table: SharedTable) -> Self {
-        Self { table, lapses: 0, arrivals: [0; _], finished: [[0; _]; _], elastic_nanos: 0 }
+        let (offered, established, finished, elastic_nanos) = Default::default();
+        Self { table, lapses: 0, offered, established, finished, elastic_nanos }
     }
 
     pub fn lapses(&self) -> u64 {
@@ -45,7 +50,7 @@ impl Sweeper {
     /// The CPU time of elastic requests since the last call.
     pub fn elastic_cpu(&mut self) -> Duration {
         let total = self.table.sum(|stats| &stats.finished[Lane::Elastic as usize].cpu_nanos);
-        Duration::from_nanos(total - std::mem::replace(&mut self.elastic_nanos, total))
+        Duration::from_nanos(self.elastic_nanos.advance(total))
     }
 
     pub fn missed<T>(&self, entry: &Entry, gate: &mut Gate<T>, now: Now) {
@@ -85,22 +90,17 @@ impl Sweeper {
         let lapsed_newcomers = self.count_lapsed_newcomers(gate, now);
         self.sweep(gate, now);
 
-        let grown = |last: &mut u64, counter: &dyn Fn(&Stats) -> &Word| {
-            let total = self.table.sum(counter);
-            total - std::mem::replace(last, total)
-        };
-        let [offered, established] = &mut self.arrivals;
-        let all_offered = self.table.rows().flat_map(|stats| &stats.offered).map(Word::get).sum();
+        let table = &self.table;
         let arrivals = Arrivals {
-            offered: all_offered - std::mem::replace(offered, all_offered),
-            established: grown(established, &|s| &s.established),
+            offered: self.offered.advance(table.sum_classes(|s| &s.offered)),
+            established: self.established.advance(table.sum(|s| &s.established)),
         };
         let finished = std::array::from_fn(|lane| {
             let [count, held, cpu] = &mut self.finished[lane];
             Finished {
-                count: grown(count, &|s| &s.finished[lane].count),
-                held: Duration::from_nanos(grown(held, &|s| &s.finished[lane].nanos)),
-                cpu: Duration::from_nanos(grown(cpu, &|s| &s.finished[lane].cpu_nanos)),
+                count: count.advance(table.sum(|s| &s.finished[lane].count)),
+                held: Duration::from_nanos(held.advance(table.sum(|s| &s.finished[lane].nanos))),
+                cpu: Duration::from_nanos(cpu.advance(table.sum(|s| &s.finished[lane].cpu_nanos))),
             }
         });
         Observation {

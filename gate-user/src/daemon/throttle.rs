@@ -17,7 +17,7 @@ use crate::{
     kernel::{
         cgroup::{Cgroup, Mounts},
         quota::Quotas,
-        table::SharedTable,
+        table::{Mark, SharedTable},
     },
     snapshot::Distribution,
 };
@@ -55,7 +55,7 @@ pub struct Throttle {
     ticks: u32,
     /// The totals at the last tick.
     latency: Distribution,
-    requests_cpu: u64,
+    requests_cpu: Mark,
     cgroups: BTreeMap<PathBuf, Usage>,
 }
 
@@ -77,7 +77,7 @@ impl Throttle {
             share,
             ticks: 0,
             latency,
-            requests_cpu: 0,
+            requests_cpu: Mark(0),
             cgroups: BTreeMap::new(),
         }
     }
@@ -121,8 +121,7 @@ impl Throttle {
     /// The CPU time of elastic requests and of elastic cgroups since the last tick.
     fn used(&mut self) -> Duration {
         let requests = self.table.sum(|stats| &stats.finished[Lane::Elastic as usize].cpu_nanos);
-        let mut used =
-            Duration::from_nanos(requests - std::mem::replace(&mut self.requests_cpu, requests));
+        let mut used = Duration::from_nanos(self.requests_cpu.advance(requests));
         for (path, usage) in &mut self.cgroups {
             let total =
                 Cgroup::at(self.mounts.root().join(path)).ok().and_then(|cgroup| cgroup.cpu_time());

@@ -8,7 +8,11 @@ use std::{
 use gate_common::{stats::Histogram, time::Nanos};
 use procfs::process::Schedstat;
 
-use super::{cgroup::Cgroup, table::SharedTable, task};
+use super::{
+    cgroup::Cgroup,
+    table::{Mark, SharedTable},
+    task,
+};
 use crate::admission::Load;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -28,8 +32,8 @@ pub struct Meter {
     /// The totals at the last reading.
     at: Instant,
     ran: Duration,
-    waited_nanos: u64,
-    unaccepted_nanos: u64,
+    waited_nanos: Mark,
+    unaccepted_nanos: Mark,
     tasks: HashMap<u32, Schedstat>,
 }
 
@@ -38,8 +42,8 @@ impl Meter {
         Self {
             at: Instant::now(),
             ran: cgroup.cpu_time().unwrap_or_default(),
-            waited_nanos: table.sum(|stats| &stats.sched_latency.sum),
-            unaccepted_nanos: table.sum(|stats| &stats.accept_sojourn.sum),
+            waited_nanos: Mark(table.sum(|stats| &stats.sched_latency.sum)),
+            unaccepted_nanos: Mark(table.sum(|stats| &stats.accept_sojourn.sum)),
             tasks: if source == Source::Schedstat { schedstats(&cgroup) } else { HashMap::new() },
             source,
             cgroup,
@@ -56,26 +60,20 @@ impl Meter {
             Source::Tracepoints => self.traced_wait(),
             Source::Schedstat => self.scanned_wait(elapsed, ran),
         };
-        let before = std::mem::replace(
-            &mut self.unaccepted_nanos,
-            self.table.sum(|stats| &stats.accept_sojourn.sum),
-        );
+        let unaccepted = self.table.sum(|stats| &stats.accept_sojourn.sum);
         Load {
             elapsed,
             cpus,
             waited,
             ran,
             single_threaded: self.table.protocol().facts().single_threaded,
-            unaccepted: Duration::from_nanos(self.unaccepted_nanos - before),
+            unaccepted: Duration::from_nanos(self.unaccepted_nanos.advance(unaccepted)),
         }
     }
 
     fn traced_wait(&mut self) -> Duration {
-        let before = std::mem::replace(
-            &mut self.waited_nanos,
-            self.table.sum(|stats| &stats.sched_latency.sum),
-        );
-        Duration::from_nanos(self.waited_nanos - before)
+        let total = self.table.sum(|stats| &stats.sched_latency.sum);
+        Duration::from_nanos(self.waited_nanos.advance(total))
     }
 
     /// Also fills the histogram, with each task's mean wait.

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use gate_common::{
     abi::{Handshake, Parked},
-    origin::Origin,
+    origin::{CLASSES, Origin},
     record::RecordId,
     segment::{Tuple, mapped},
     stats::Stats,
@@ -71,6 +71,22 @@ impl SharedTable {
     /// A counter's total over all CPUs.
     pub fn sum(&self, counter: impl Fn(&Stats) -> &Word) -> u64 {
         self.rows().map(|stats| counter(stats).get()).sum()
+    }
+
+    /// A counter's total over all CPUs and all classes.
+    pub fn sum_classes(&self, counters: fn(&Stats) -> &[Word; CLASSES]) -> u64 {
+        self.rows().flat_map(counters).map(Word::get).sum()
+    }
+}
+
+/// A running total as it was last read.
+#[derive(Clone, Copy, Default)]
+pub struct Mark(pub u64);
+
+impl Mark {
+    /// Moves to the present total, and gives how far that was.
+    pub fn advance(&mut self, total: u64) -> u64 {
+        total - std::mem::replace(&mut self.0, total)
     }
 }
 
