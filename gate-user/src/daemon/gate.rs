@@ -4,21 +4,20 @@ use std::{
     os::unix::net::UnixDatagram,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicBool, Ordering},
         mpsc,
     },
     thread::{self, JoinHandle},
 };
 
 use anyhow::Result;
-use gate_common::origin::CLASSES;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
 
 use super::{
     classes::Classes,
     grant::Granter,
-    refuser::{Certificate, Refuser},
+    refuser::{Certificate, Refuser, RefuserHandle},
     report::Report,
     site::{self, Site},
     tagger::Tagger,
@@ -44,7 +43,7 @@ pub struct Shared {
     pub port: u16,
     /// Replaced whole when the config changes.
     pub classes: Mutex<Arc<Classes>>,
-    pub certificate: Mutex<Certificate>,
+    pub refuser: RefuserHandle,
     pub table: SharedTable,
     pub time_wait: Option<TimeWait>,
     pub sched_source: Source,
@@ -54,16 +53,11 @@ pub struct Shared {
     pub detached: Mutex<Option<String>>,
     /// Why replies under TLS cannot be read, if they cannot.
     pub tls_unreadable: Mutex<Option<String>>,
-    pub shed: [AtomicU64; CLASSES],
-    /// Those of the shed that got a reset in place of a message.
-    pub resets: AtomicU64,
-    pub cancels_forwarded: AtomicU64,
     /// Set when the hooks have moved, and cleared by the grant thread.
     pub moved: AtomicBool,
     /// Wakes the grant thread.
     pub bell: EventFd,
     stopping: AtomicBool,
-    pub stopped: tokio::sync::Notify,
 }
 
 impl Shared {
@@ -77,7 +71,7 @@ impl Shared {
 
     /// The grant thread follows at once, and the watch thread within a tick.
     pub fn configure(&self, config: GateConfig, certificate: Certificate) {
-        *self.certificate.lock().unwrap() = certificate;
+        self.refuser.configure(config.name(), certificate);
         let next = Arc::new(self.classes().succeeded_by(config));
         *self.classes.lock().unwrap() = next;
         self.ring();
@@ -95,7 +89,7 @@ impl Shared {
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Relaxed);
         self.ring();
-        self.stopped.notify_one();
+        self.refuser.stop();
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -131,24 +125,27 @@ impl Running {
             let cpus = server.cpus(mounts)?;
             let shared = Arc::new(Shared {
                 port,
+                refuser: RefuserHandle::new(config.name(), certificate),
                 classes: Arc::new(Classes::new(config)).into(),
-                certificate: certificate.into(),
                 table: maps.table,
                 time_wait: maps.time_wait,
                 sched_source,
                 report: Mutex::default(),
                 detached: Mutex::default(),
                 tls_unreadable: Mutex::default(),
-                shed: Default::default(),
-                resets: AtomicU64::default(),
-                cancels_forwarded: AtomicU64::default(),
                 moved: AtomicBool::default(),
                 bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
                 stopping: AtomicBool::default(),
-                stopped: tokio::sync::Notify::new(),
             });
 
-            let refuser = Refuser::bind(shared.clone(), maps.handshakes, cpus)?;
+            let refuser = Refuser::bind(
+                shared.refuser.clone(),
+                port,
+                shared.table.clone(),
+                shared.time_wait.clone(),
+                maps.handshakes,
+                cpus,
+            )?;
             let _links = [tracing, hooks.steer_to(refuser.listeners())?];
             let (readings, inbox) = mpsc::sync_channel(1);
             let granter = Granter::new(shared.clone(), maps.events, Replayer::open()?, inbox, cpus);

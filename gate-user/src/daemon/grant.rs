@@ -25,7 +25,6 @@ use super::{
     crowd::Census,
     gate::Shared,
     parked::{Copies, Kept},
-    replicas::Replicas,
     report::Report,
     sweep::Sweeper,
     watch::Reading,
@@ -58,7 +57,6 @@ pub struct Granter {
     census: Census,
     copies: Copies,
     cancels: Cancels,
-    replicas: Replicas,
     events: Events,
     ring_was_readable: bool,
     replayer: Replayer,
@@ -84,7 +82,6 @@ impl Granter {
             census: Census::default(),
             copies: Copies::default(),
             cancels: Cancels::default(),
-            replicas: Replicas::default(),
             sweeper: Sweeper::new(shared.table.clone()),
             next_round: now.instant,
             last_reading: now.instant,
@@ -210,7 +207,9 @@ impl Granter {
         let mut parked = Vec::new();
         let count = self.events.drain(BATCH, |event| match event {
             Event::Parked(head, bytes) => parked.push((head, Packet::parse(bytes))),
-            Event::Replica(origin) => self.replicas.seen(origin.client, now.instant),
+            Event::Replica(origin) => {
+                self.shared.refuser.replicas().seen(origin.client, now.instant)
+            }
         });
         parked.into_iter().for_each(|(head, packet)| self.arrive(head, packet, now));
         if std::mem::take(&mut self.ring_was_readable) && count == 0 {
@@ -256,7 +255,7 @@ impl Granter {
 
     fn valve(&self, origin: Origin, now: Now) -> Valve {
         let class = self.classes.get(origin.class);
-        let wait = if self.replicas.contains(origin.client, now.instant) {
+        let wait = if self.shared.refuser.replicas().expects(origin.client, now.instant) {
             Wait::Patient
         } else {
             class.wait

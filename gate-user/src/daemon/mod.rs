@@ -11,7 +11,6 @@ mod log;
 mod parked;
 mod probe;
 mod refuser;
-mod replicas;
 mod report;
 mod seats;
 mod site;

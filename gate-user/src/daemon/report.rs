@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
@@ -139,7 +138,7 @@ impl Shared {
             let ClassReport { parked, sojourn } =
                 report.classes.get(index).copied().unwrap_or_default();
             let (offered, shed) =
-                (table.sum(|stats| &stats.offered[index]), self.shed[index].load(Relaxed));
+                (table.sum(|stats| &stats.offered[index]), self.refuser.shed(class.id));
             let Class { priority, wait, elastic, .. } = class;
             ClassSnapshot {
                 name: class.name.into(),
@@ -176,8 +175,8 @@ impl Shared {
             offered: table.sum_classes(|stats| &stats.offered),
             would_wait: table.sum_classes(|stats| &stats.would_wait),
             at_risk: table.sum_classes(|stats| &stats.at_risk),
-            shed: self.shed.iter().map(|count| count.load(Relaxed)).sum(),
-            shed_by_reset: self.resets.load(Relaxed),
+            shed: self.refuser.shed_total(),
+            shed_by_reset: self.refuser.resets(),
             requests,
             unreadable_requests: unreadable,
             unreadable_share: (unreadable as f64 / requests.max(1) as f64).min(1.0),
@@ -185,7 +184,7 @@ impl Shared {
             tls_probe_resting: table.is_probe_resting(),
             parked_connections,
             parked_requests: report.parked.iter().sum::<u64>() - parked_connections,
-            cancels_forwarded: self.cancels_forwarded.load(Relaxed),
+            cancels_forwarded: self.refuser.cancels_forwarded(),
             lapses: report.lapses,
             valve_overflows: report.valve_overflows,
             fail_open: fail_open.values().sum(),

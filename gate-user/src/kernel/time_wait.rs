@@ -1,7 +1,10 @@
 //! Linux 6.10 to 7.0.10 give a predictable sequence number to the next connection, if a SYN that
 //! ended a TIME_WAIT is dropped (CVE-2026-64024). There the programs are told which tuples to spare.
 
-use std::{net::SocketAddr, sync::Mutex};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData};
@@ -12,11 +15,12 @@ use super::{clock::Now, sock_diag, table::Key};
 pub(super) const MOST_TUPLES: u32 = 1 << 17;
 
 /// The tuples that the server, or the refuser, closed before the client did.
-pub struct TimeWait(Mutex<HashMap<MapData, Key, u64>>);
+#[derive(Clone)]
+pub struct TimeWait(Arc<Mutex<HashMap<MapData, Key, u64>>>);
 
 impl TimeWait {
     pub(super) fn new(map: Map) -> Result<Self> {
-        Ok(Self(Mutex::new(map.try_into()?)))
+        Ok(Self(Arc::new(Mutex::new(map.try_into()?))))
     }
 
     pub fn closing(&self, client: SocketAddr, server: SocketAddr) -> Result<()> {

@@ -1,7 +1,9 @@
 //! The daemon's own listener: it accepts shed connections, and tells them why.
 
 mod budget;
+mod handle;
 mod postgres;
+mod replicas;
 mod tls;
 
 use std::{
@@ -27,31 +29,36 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::tls::Certificate;
-use self::tls::Tls;
-use super::{ACCEPT_RETRY, gate::Shared};
+use self::{handle::Common, tls::Tls};
+pub use self::{handle::RefuserHandle, replicas::Replicas, tls::Certificate};
 use crate::kernel::{
     privileges::{self, Urgency},
-    table::HandshakeMap,
+    table::{HandshakeMap, SharedTable},
+    time_wait::TimeWait,
 };
 
 /// Refused clients may stay silent, so both their number and their time are bounded.
-const MOST_CLIENTS: usize = 2048;
+const MAX_CLIENTS: usize = 2048;
 const TO_SPEAK: Duration = Duration::from_secs(2);
 const TO_CLOSE_FIRST: Duration = Duration::from_millis(50);
 const TO_CLOSE: Duration = Duration::from_secs(1);
 /// How long refusals under way may take when the daemon stops.
 const TO_FINISH: Duration = Duration::from_millis(500);
+/// The pause after a failed `accept`, which would fail again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 
 pub struct Refuser {
     listeners: Vec<std::net::TcpListener>,
-    desk: Desk,
+    context: RefuserContext,
 }
 
-struct Desk {
-    shared: Arc<Shared>,
+struct RefuserContext {
+    port: u16,
+    common: Arc<Common>,
+    table: SharedTable,
+    time_wait: Option<TimeWait>,
     handshakes: RefCell<HandshakeMap>,
-    seats: Semaphore,
+    permits: Semaphore,
     tls: Tls,
 }
 
@@ -66,17 +73,27 @@ enum Outcome {
 }
 
 impl Refuser {
-    pub fn bind(shared: Arc<Shared>, handshakes: HandshakeMap, cpus: f64) -> Result<Self> {
+    pub fn bind(
+        handle: RefuserHandle,
+        port: u16,
+        table: SharedTable,
+        time_wait: Option<TimeWait>,
+        handshakes: HandshakeMap,
+        cpus: f64,
+    ) -> Result<Self> {
         let mut listeners =
             vec![listen(Ipv4Addr::LOCALHOST.into()).context("cannot open the refuser's listener")?];
         // A host may have no IPv6 at all.
         listeners.extend(listen(Ipv6Addr::LOCALHOST.into()));
         Ok(Self {
             listeners,
-            desk: Desk {
-                shared,
+            context: RefuserContext {
+                port,
+                common: handle.0,
+                table,
+                time_wait,
                 handshakes: handshakes.into(),
-                seats: Semaphore::new(MOST_CLIENTS),
+                permits: Semaphore::new(MAX_CLIENTS),
                 tls: Tls::new(cpus),
             },
         })
@@ -88,17 +105,20 @@ impl Refuser {
 
     pub fn run(self) {
         privileges::schedule(Urgency::Ahead);
-        let desk = Rc::new(self.desk);
-        LocalSet::new().block_on(&super::runtime().expect("a runtime can be made"), async {
+        let context = Rc::new(self.context);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        LocalSet::new().block_on(&runtime.expect("a runtime can be made"), async {
             for listener in self.listeners {
                 spawn_local(
-                    desk.clone().serve(TcpListener::from_std(listener).expect("it does not block")),
+                    context
+                        .clone()
+                        .serve(TcpListener::from_std(listener).expect("it does not block")),
                 );
             }
-            desk.shared.stopped.notified().await;
+            context.common.stop.notified().await;
             // The grant thread may have shed one more.
             sleep(TO_CLOSE_FIRST).await;
-            let _ = timeout(TO_FINISH, desk.seats.acquire_many(MOST_CLIENTS as u32)).await;
+            let _ = timeout(TO_FINISH, context.permits.acquire_many(MAX_CLIENTS as u32)).await;
         });
     }
 }
@@ -116,7 +136,7 @@ fn listen(ip: IpAddr) -> io::Result<std::net::TcpListener> {
     Ok(socket.into())
 }
 
-impl Desk {
+impl RefuserContext {
     async fn serve(self: Rc<Self>, listener: TcpListener) {
         loop {
             match listener.accept().await {
@@ -128,37 +148,37 @@ impl Desk {
 
     async fn refuse(self: Rc<Self>, mut stream: TcpStream, client: SocketAddr) -> io::Result<()> {
         let server = stream.local_addr()?;
-        if server.port() != self.shared.port {
+        if server.port() != self.port {
             return Ok(());
         }
-        self.shared.table.stats(0).handshakes_completed.add(1);
+        self.table.stats(0).handshakes_completed.add(1);
         let handshake = self.handshakes.borrow().get(client, server);
         // Or the next connection from the client's port would be steered here too.
-        if let Some(entry) = handshake.and_then(|handshake| self.shared.table.find(handshake.id))
+        if let Some(entry) = handshake.and_then(|handshake| self.table.find(handshake.id))
             && entry.state() == State::Steered
         {
             entry.shift(State::Free);
         }
 
-        let seat = self.seats.try_acquire();
-        let outcome = match seat {
+        let permit = self.permits.try_acquire();
+        let outcome = match permit {
             Ok(_) => self.tell(&mut stream, client).await,
             Err(_) => Outcome::Untold,
         };
         if let Outcome::Forward(cancel) = outcome {
             return timeout(TO_SPEAK, self.forward(&cancel, server)).await?;
         }
-        self.shared.shed[handshake.map_or(0, |handshake| handshake.origin.class.index())]
+        self.common.shed[handshake.map_or(0, |handshake| handshake.origin.class.index())]
             .fetch_add(1, Relaxed);
         if let Outcome::Told = outcome {
             return self.close(stream, client, server).await;
         }
-        self.shared.resets.fetch_add(1, Relaxed);
+        self.common.resets.fetch_add(1, Relaxed);
         reset(&stream)
     }
 
     async fn tell(&self, stream: &mut TcpStream, client: SocketAddr) -> Outcome {
-        let message = match self.shared.table.protocol().facts().refusal {
+        let message = match self.table.protocol().facts().refusal {
             Refusal::Negotiated => {
                 return postgres::refuse(stream, client.ip().to_canonical(), self).await;
             }
@@ -184,7 +204,7 @@ impl Desk {
             .map_err(io::Error::other)?;
         let mut stream = socket.connect(server).await?;
         stream.write_all(cancel).await?;
-        self.shared.cancels_forwarded.fetch_add(1, Relaxed);
+        self.common.cancels_forwarded.fetch_add(1, Relaxed);
         // The client takes the close to mean that the server has acted on it.
         stream.read(&mut [0]).await.map(drop)
     }
@@ -200,7 +220,7 @@ impl Desk {
         if timeout(TO_CLOSE_FIRST, drain(&mut stream)).await.is_ok() {
             return reset(&stream);
         }
-        if let Some(time_wait) = &self.shared.time_wait {
+        if let Some(time_wait) = &self.time_wait {
             time_wait.closing(client, server).map_err(io::Error::other)?;
         }
         stream.shutdown().await?;

@@ -19,8 +19,11 @@ use rustls::{
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 
-use super::budget::{Budget, Reception};
-use crate::{config::GateConfig, daemon::gate::Shared, kernel::clock::thread_cpu_time};
+use super::{
+    budget::{Budget, Reception},
+    handle::Common,
+};
+use crate::{config::GateConfig, kernel::clock::thread_cpu_time};
 
 /// What the refuser presents.
 #[derive(Clone)]
@@ -79,9 +82,9 @@ impl Tls {
         Self { budget: Budget::new(cpus, Instant::now()).into(), has_warned: false.into() }
     }
 
-    pub fn will_talk_to(&self, client: IpAddr, shared: &Shared) -> bool {
+    pub fn will_talk_to(&self, client: IpAddr, common: &Common) -> bool {
         let mut budget = self.budget.borrow_mut();
-        if !shared.certificate.lock().unwrap().is_throw_away {
+        if !common.certificate.lock().unwrap().is_throw_away {
             budget.forgive();
         }
         budget.allows(client, Instant::now())
@@ -92,20 +95,20 @@ impl Tls {
         &self,
         stream: S,
         client: IpAddr,
-        shared: &Shared,
+        common: &Common,
         dialogue: impl AsyncFnOnce(&mut TlsStream<S>) -> io::Result<T>,
     ) -> Option<T> {
         let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await.ok()?;
         // Asked again, since a whole burst may have been promised the same CPU time.
-        if !self.will_talk_to(client, shared) {
+        if !self.will_talk_to(client, common) {
             return None;
         }
         self.budget.borrow_mut().begin(client);
-        let Certificate { config, is_throw_away } = shared.certificate.lock().unwrap().clone();
+        let Certificate { config, is_throw_away } = common.certificate.lock().unwrap().clone();
         let result =
             self.charged(async { dialogue(&mut hello.into_stream(config).await?).await }).await;
         if is_throw_away {
-            self.note(client, reception(&result), shared);
+            self.note(client, reception(&result), common);
         }
         result.ok()
     }
@@ -122,12 +125,12 @@ impl Tls {
     }
 
     /// A reset alarms a client less than a certificate that it cannot trust.
-    fn note(&self, client: IpAddr, reception: Reception, shared: &Shared) {
+    fn note(&self, client: IpAddr, reception: Reception, common: &Common) {
         let (mut budget, now) = (self.budget.borrow_mut(), Instant::now());
         budget.received(client, reception, now);
         if budget.shuns(client, now) && !self.has_warned.replace(true) {
             tracing::warn!(
-                gate = shared.name(),
+                gate = *common.gate_name.lock().unwrap(),
                 "{client} rejected the throw-away certificate, so its refusals are now resets; \
                  set tls_cert and tls_key to the database's own to let it see the overload message"
             );

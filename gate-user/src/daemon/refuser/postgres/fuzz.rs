@@ -8,7 +8,7 @@ const SSL: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x2f";
 const GSS: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x30";
 
 /// What the refuser makes of `sent`, and what it has answered by then.
-fn heard(sent: &[u8], piece: usize, may_encrypt: bool) -> (io::Result<Wish>, Vec<u8>) {
+fn heard(sent: &[u8], piece: usize, may_encrypt: bool) -> (io::Result<ClientRequest>, Vec<u8>) {
     let (mut client, server) = tokio::io::duplex(piece);
     let mut stream = tokio::io::join(server, Vec::new());
     let speak = async move {
@@ -16,13 +16,13 @@ fn heard(sent: &[u8], piece: usize, may_encrypt: bool) -> (io::Result<Wish>, Vec
         drop(client);
         std::future::pending().await
     };
-    let wish = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+    let request = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
         tokio::select! {
-            wish = hear(&mut stream, may_encrypt) => wish,
+            request = read_request(&mut stream, may_encrypt) => request,
             never = speak => never,
         }
     });
-    (wish, stream.into_inner().1)
+    (request, stream.into_inner().1)
 }
 
 fn cancel_request() -> impl Strategy<Value = Vec<u8>> {
@@ -43,10 +43,10 @@ proptest! {
         piece in 1..40usize,
     ) {
         let sent = [&asked.concat()[..], &cancel, &after].concat();
-        let (wish, answers) = heard(&sent[..sent.len() - lost], piece, false);
+        let (request, answers) = heard(&sent[..sent.len() - lost], piece, false);
         prop_assert_eq!(answers, b"N".repeat(asked.len()));
-        match wish {
-            Ok(Wish::Cancel(forwarded)) => prop_assert_eq!(forwarded, cancel),
+        match request {
+            Ok(ClientRequest::Cancel(forwarded)) => prop_assert_eq!(forwarded, cancel),
             other => prop_assert!(other.is_err() && lost > after.len()),
         }
     }
@@ -63,13 +63,13 @@ proptest! {
         may_encrypt: bool,
     ) {
         let sent = parts.concat();
-        let (wish, answers) = heard(&sent, piece, may_encrypt);
+        let (request, answers) = heard(&sent, piece, may_encrypt);
         prop_assert!(b"NNN".starts_with(&answers));
         let rest = &sent[SSL.len() * answers.len()..];
-        match wish {
-            Ok(Wish::Tls) => prop_assert!(may_encrypt && rest.starts_with(SSL)),
-            Ok(Wish::Cancel(cancel)) => prop_assert!(cancel.len() <= 268 && rest.starts_with(&cancel)),
-            Ok(Wish::Login) => prop_assert!(answers.len() == 3 || !rest.starts_with(SSL)),
+        match request {
+            Ok(ClientRequest::Tls) => prop_assert!(may_encrypt && rest.starts_with(SSL)),
+            Ok(ClientRequest::Cancel(cancel)) => prop_assert!(cancel.len() <= 268 && rest.starts_with(&cancel)),
+            Ok(ClientRequest::Login) => prop_assert!(answers.len() == 3 || !rest.starts_with(SSL)),
             Err(error) => prop_assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof),
         }
     }

@@ -1,0 +1,69 @@
+//! What the rest of the daemon may read of a refuser, and set.
+
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use gate_common::origin::{CLASSES, ClassId};
+use tokio::sync::Notify;
+
+use super::{Certificate, Replicas};
+
+#[derive(Clone)]
+pub struct RefuserHandle(pub(super) Arc<Common>);
+
+pub(super) struct Common {
+    pub gate_name: Mutex<String>,
+    pub certificate: Mutex<Certificate>,
+    pub replicas: Replicas,
+    pub shed: [AtomicU64; CLASSES],
+    pub resets: AtomicU64,
+    pub cancels_forwarded: AtomicU64,
+    pub stop: Notify,
+}
+
+impl RefuserHandle {
+    pub fn new(gate_name: &str, certificate: Certificate) -> Self {
+        Self(Arc::new(Common {
+            gate_name: Mutex::new(gate_name.into()),
+            certificate: certificate.into(),
+            replicas: Replicas::default(),
+            shed: Default::default(),
+            resets: AtomicU64::default(),
+            cancels_forwarded: AtomicU64::default(),
+            stop: Notify::new(),
+        }))
+    }
+
+    pub fn configure(&self, gate_name: &str, certificate: Certificate) {
+        *self.0.gate_name.lock().unwrap() = gate_name.into();
+        *self.0.certificate.lock().unwrap() = certificate;
+    }
+
+    /// The refuser's thread ends once the refusals under way are done.
+    pub fn stop(&self) {
+        self.0.stop.notify_one();
+    }
+
+    pub fn replicas(&self) -> &Replicas {
+        &self.0.replicas
+    }
+
+    pub fn shed(&self, class: ClassId) -> u64 {
+        self.0.shed[class.index()].load(Relaxed)
+    }
+
+    pub fn shed_total(&self) -> u64 {
+        self.0.shed.iter().map(|count| count.load(Relaxed)).sum()
+    }
+
+    /// Those of the shed that got a reset in place of a message.
+    pub fn resets(&self) -> u64 {
+        self.0.resets.load(Relaxed)
+    }
+
+    pub fn cancels_forwarded(&self) -> u64 {
+        self.0.cancels_forwarded.load(Relaxed)
+    }
+}
