@@ -160,11 +160,18 @@ impl Lab {
     pub fn target(&self) -> Target {
         Target {
             address: self.address,
+            unix_socket: None,
             user: postgres::SUPERUSER.into(),
             database: postgres::DATABASE.into(),
             password: Some(self.password.clone()),
             tls: self.database.tls().map(Tls::negotiated),
         }
+    }
+
+    /// The database itself, over its Unix socket.
+    pub fn local_target(&self) -> Target {
+        let socket = self.database.socket_dir().join(format!(".s.PGSQL.{}", postgres::PORT));
+        Target { unix_socket: Some(socket), tls: None, ..self.target() }
     }
 
     pub fn destination(&self) -> Destination {

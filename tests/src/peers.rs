@@ -4,11 +4,11 @@
 //! scheduling group of its own, as a service does, and no priority: that makes PgBouncer slower,
 //! and HAProxy no faster.
 
-use std::{fmt, fs, path::PathBuf, time::Duration};
+use std::{fmt, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::{Lab, place::give_to_server, postgres, process::Process, wait};
+use crate::{Lab, postgres, process::Process, wait};
 
 const PORT: u16 = 6432;
 
@@ -42,7 +42,7 @@ impl Peer {
     }
 
     fn start(self, lab: &Lab, Tuning { connections, queue }: Tuning) -> Result<Process> {
-        let (sockets, queue) = (lab.socket_dir(), queue.unwrap_or(wait::HANG));
+        let (sockets, queue) = (lab.database.socket_dir(), queue.unwrap_or(wait::HANG));
         let (sockets, port, user) = (sockets.display(), postgres::PORT, postgres::SUPERUSER);
         let (program, arguments, config): (_, &[&str], _) = match self {
             Self::Haproxy => (
@@ -111,7 +111,6 @@ impl Lab {
         run: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
         ensure!(self.database.tls().is_none(), "the peers are set up for plaintext");
-        self.open_unix_socket()?;
         let mut process = peer.start(self, tuning)?;
         self.address.set_port(PORT);
         let answering = wait::until(&format!("{peer} passes a query on"), || {
@@ -122,22 +121,5 @@ impl Lab {
         self.address.set_port(postgres::PORT);
         process.check_running()?;
         result
-    }
-
-    fn socket_dir(&self) -> PathBuf {
-        self.dir().join("sockets")
-    }
-
-    fn open_unix_socket(&mut self) -> Result<()> {
-        let sockets = self.socket_dir();
-        if sockets.exists() {
-            return Ok(());
-        }
-        fs::create_dir(&sockets)?;
-        give_to_server(&sockets)?;
-        self.ask(&format!("ALTER SYSTEM SET unix_socket_directories = '{}'", sockets.display()))?;
-        let access = self.ask("SHOW hba_file")?.pop().context("the database has no hba_file")?;
-        fs::write(&access, fs::read_to_string(&access)? + "local all all trust\n")?;
-        self.database.restart()
     }
 }

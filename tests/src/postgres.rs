@@ -31,7 +31,6 @@ pub const DATABASE: &str = "postgres";
 /// Nothing here runs in the background or waits for a disk, so that runs can be compared.
 const SETTINGS: &str = "
     max_connections = 1000
-    unix_socket_directories = ''
     dynamic_shared_memory_type = sysv
     fsync = off
     full_page_writes = off
@@ -87,7 +86,9 @@ impl Postgres {
         // The wire has no one on it but the lab's own hosts, so a password is only for realism.
         let method = if tls.is_some() { "scram-sha-256" } else { "trust" };
         let access = format!("host all all all {method}\nhost replication all all {method}\n");
-        fs::write(launch.data().join("pg_hba.conf"), access)?;
+        fs::write(launch.data().join("pg_hba.conf"), access + "local all all trust\n")?;
+        fs::create_dir(launch.sockets())?;
+        give_to_server(&launch.sockets())?;
         Ok(Self { postmaster: launch.postmaster()?, launch })
     }
 
@@ -125,6 +126,18 @@ impl Postgres {
         self.start_again()
     }
 
+    /// Restarts with these lines added to `postgresql.conf`, where they override the lab's own.
+    pub fn restart_with_settings(&mut self, settings: &str) -> Result<()> {
+        let file = self.launch.data().join("postgresql.conf");
+        fs::write(&file, format!("{}\n{settings}\n", fs::read_to_string(&file)?))?;
+        self.restart()
+    }
+
+    /// Where its Unix socket is: a value for `PGHOST`.
+    pub fn socket_dir(&self) -> PathBuf {
+        self.launch.sockets()
+    }
+
     /// The shim stays for all later starts.
     pub(crate) fn restart_with(&mut self, shim: Shim) -> Result<()> {
         self.stop()?;
@@ -154,6 +167,10 @@ impl Postgres {
 impl Launch {
     fn data(&self) -> PathBuf {
         self.dir.join("data")
+    }
+
+    fn sockets(&self) -> PathBuf {
+        self.dir.join("sockets")
     }
 
     /// A fresh cluster, made once for all the labs of this process.
@@ -186,6 +203,7 @@ impl Launch {
         };
         let mut command = self.place.unprivileged(self.bin.join("postgres"))?;
         command.args(["-h", addresses, "-p", &PORT.to_string(), "-D"]).arg(self.data());
+        command.arg("-k").arg(self.sockets());
         self.private_libssl()?;
         command.env("LD_LIBRARY_PATH", self.libraries());
         command.envs(self.preload.iter().map(|library| ("LD_PRELOAD", library)));

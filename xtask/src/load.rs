@@ -83,6 +83,7 @@ impl Options {
         let (user, database) = (self.user.as_deref(), self.database.as_deref());
         Ok(match self.protocol {
             Protocol::Postgres => Destination::Postgres(postgres::Target {
+                unix_socket: None,
                 address,
                 user: user.unwrap_or("postgres").into(),
                 database: database.unwrap_or("postgres").into(),

@@ -13,17 +13,14 @@ use anyhow::Result;
 use fastrand::Rng;
 use tokio::{
     task::JoinSet,
-    time::{Instant, sleep_until, timeout_at},
+    time::{Instant, sleep_until},
 };
 
 use super::{
-    Clients, Task,
-    report::{Attempt, Outcome, Report},
+    Clients, Connections, RequestKind, Requests, Task,
+    report::{Attempt, Report},
 };
-use crate::{
-    wait::HANG,
-    wire::{Destination, Link, Refusal},
-};
+use crate::{wait::HANG, wire::Destination};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Arrivals {
@@ -34,6 +31,11 @@ pub enum Arrivals {
     },
     /// This many at once.
     Burst(usize),
+    /// This many at once, in closed loop: each comes again as soon as it is done.
+    Looping {
+        clients: usize,
+        span: Duration,
+    },
 }
 
 impl Arrivals {
@@ -44,7 +46,7 @@ impl Arrivals {
 
     fn span(self) -> Duration {
         match self {
-            Self::Poisson { span, .. } => span,
+            Self::Poisson { span, .. } | Self::Looping { span, .. } => span,
             Self::Burst(_) => Duration::ZERO,
         }
     }
@@ -52,7 +54,9 @@ impl Arrivals {
     /// When each client arrives, from the start.
     fn schedule(self) -> Box<dyn Iterator<Item = Duration> + Send> {
         match self {
-            Self::Burst(clients) => Box::new(iter::repeat_n(Duration::ZERO, clients)),
+            Self::Burst(clients) | Self::Looping { clients, .. } => {
+                Box::new(iter::repeat_n(Duration::ZERO, clients))
+            }
             Self::Poisson { per_second, span, seed } => {
                 let (mut rng, mut seconds) = (Rng::with_seed(seed), 0.0);
                 Box::new(iter::from_fn(move || {
@@ -82,14 +86,10 @@ impl Load {
     }
 
     pub fn start(self, clients: &Clients, destination: impl Into<Destination>) -> RunningLoad {
-        let shared = Arc::new(Shared {
-            load: self,
-            destination: destination.into(),
-            start: Instant::now(),
-            stop: AtomicBool::new(false),
-            attempts: Mutex::default(),
-        });
-        RunningLoad { task: Task::spawn(clients.handle(), shared.clone().generate()), shared }
+        let kind = RequestKind::query("visit", self.query);
+        let requests = Requests::new(self.arrivals, [kind], self.deadline);
+        Requests { timeout: self.patience, ..requests }
+            .start(&Connections::unpooled(clients, destination))
     }
 }
 
@@ -100,13 +100,24 @@ pub struct RunningLoad {
 }
 
 impl RunningLoad {
+    pub(super) fn start(requests: Requests, connections: Connections) -> Self {
+        let shared = Arc::new(Shared {
+            requests,
+            connections,
+            start: Instant::now(),
+            stop: AtomicBool::new(false),
+            attempts: Mutex::default(),
+        });
+        Self { task: Task::spawn(shared.connections.runtime(), shared.clone().generate()), shared }
+    }
+
     pub fn elapsed(&self) -> Duration {
         self.shared.start.elapsed()
     }
 
     /// How long clients will go on arriving.
     pub fn remaining(&self) -> Duration {
-        self.shared.load.arrivals.span().saturating_sub(self.elapsed())
+        self.shared.requests.arrivals.span().saturating_sub(self.elapsed())
     }
 
     /// The clients that are done by now.
@@ -116,7 +127,7 @@ impl RunningLoad {
 
     /// Waits for every client to arrive and be done.
     pub fn finish(self) -> Result<Report> {
-        let limit = self.remaining() + self.shared.load.patience.unwrap_or_default() + HANG;
+        let limit = self.remaining() + self.shared.requests.timeout.unwrap_or_default() + HANG;
         self.task.join_within(limit)?;
         Ok(self.shared.report())
     }
@@ -129,8 +140,8 @@ impl RunningLoad {
 }
 
 struct Shared {
-    load: Load,
-    destination: Destination,
+    requests: Requests,
+    connections: Connections,
     start: Instant,
     stop: AtomicBool,
     attempts: Mutex<Vec<Attempt>>,
@@ -138,42 +149,29 @@ struct Shared {
 
 impl Shared {
     async fn generate(self: Arc<Self>) {
-        let mut clients = JoinSet::new();
-        for arrived in self.load.arrivals.schedule() {
+        let (mut clients, mut seeds) = (JoinSet::new(), Rng::with_seed(self.requests.seed));
+        for arrived in self.requests.arrivals.schedule() {
             sleep_until(self.start + arrived).await;
             if self.stop.load(Ordering::Relaxed) {
                 break;
             }
-            clients.spawn(self.clone().attempt(arrived));
+            clients.spawn(self.clone().client(arrived, seeds.fork()));
             while clients.try_join_next().is_some() {}
         }
         clients.join_all().await;
     }
 
-    async fn attempt(self: Arc<Self>, arrived: Duration) {
-        // Timed from the schedule, so that a generator that falls behind flatters nobody.
-        let due = self.start + arrived;
-        let result = match self.load.patience {
-            Some(patience) => timeout_at(due + patience, self.visit()).await.ok(),
-            None => Some(self.visit().await),
-        };
-        let latency = due.elapsed();
-        let outcome = match result {
-            None => Outcome::TimedOut,
-            Some(Ok(())) if latency > self.load.deadline => Outcome::Late,
-            Some(Ok(())) => Outcome::Answered,
-            Some(Err(outcome)) => outcome,
-        };
-        self.attempts.lock().unwrap().push(Attempt { arrived, latency, outcome });
-    }
-
-    async fn visit(&self) -> Result<(), Outcome> {
-        match Link::visit(&self.destination, &self.load.query).await {
-            Ok(_) => Ok(()),
-            Err(error) if Refusal::inside(&error).is_some() => {
-                Err(Outcome::Refused(error.to_string()))
+    async fn client(self: Arc<Self>, mut arrived: Duration, mut rng: Rng) {
+        loop {
+            let attempt = self.requests.attempt(&self.connections, self.start, arrived, &mut rng);
+            let attempt = attempt.await;
+            self.attempts.lock().unwrap().push(attempt);
+            arrived = self.start.elapsed();
+            let loops =
+                matches!(self.requests.arrivals, Arrivals::Looping { span, .. } if arrived < span);
+            if !loops || self.stop.load(Ordering::Relaxed) {
+                return;
             }
-            Err(error) => Err(Outcome::Failed(error.to_string())),
         }
     }
 

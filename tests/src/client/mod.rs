@@ -1,10 +1,13 @@
-//! The lab's own clients: an open-loop [`Load`], a closed-loop [`Pool`] and a lone [`Session`].
+//! The lab's own clients: a [`Load`] of new connections, an application's [`Requests`], a
+//! closed-loop [`Pool`] and a lone [`Session`].
 
+mod connections;
 pub mod dialling;
 mod load;
 mod pests;
 mod pool;
 mod report;
+mod requests;
 mod session;
 
 use std::{
@@ -20,10 +23,12 @@ use tokio::{
     time::timeout,
 };
 
+pub use connections::Connections;
 pub use load::{Arrivals, Load, RunningLoad};
 pub use pests::{Door, Manner, Pests};
 pub use pool::{Pool, Step};
 pub use report::{Report, Summary};
+pub use requests::{RequestKind, Requests};
 pub use session::Session;
 
 pub use crate::wire::RESET;

@@ -23,11 +23,46 @@ use crate::{
 #[derive(Clone)]
 pub enum Step {
     Query(String),
+    /// SQL with `$1`, `$2`..., and their values.
+    Bound(String, Vec<String>),
     /// The client thinks. This is left out of the turn's latency.
     Pause(Duration),
     /// One line of a `COPY FROM STDIN` that a query has begun.
     CopyLine(String),
     CopyDone,
+}
+
+impl Step {
+    /// With `prepared`, SQL goes to PostgreSQL as a prepared statement.
+    pub(super) async fn take(&self, link: &mut Link, prepared: bool) -> io::Result<()> {
+        match (self, link) {
+            (Self::Query(sql), Link::Postgres(it)) if prepared => drop(it.execute(sql, &[]).await?),
+            (Self::Bound(sql, values), Link::Postgres(it)) if prepared => {
+                drop(it.execute(sql, values).await?)
+            }
+            (Self::Query(sql), link) => drop(link.ask(sql).await?),
+            (Self::Bound(sql, values), link) => {
+                // From the last, so that `$1` does not match the start of `$10`.
+                let sql = values.iter().enumerate().rfold(sql.clone(), |sql, (index, value)| {
+                    sql.replace(&format!("${}", index + 1), &format!("'{value}'"))
+                });
+                link.ask(&sql).await?;
+            }
+            (Self::Pause(span), _) => sleep(*span).await,
+            (Self::CopyLine(line), Link::Postgres(it)) => {
+                it.send(&Request::CopyData(line).encode()?).await?
+            }
+            (Self::CopyDone, Link::Postgres(it)) => drop(it.ask(Request::CopyDone).await?),
+            (Self::CopyLine(_) | Self::CopyDone, _) => {
+                return Err(io::Error::other("only PostgreSQL has COPY"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn pause(&self) -> Option<Duration> {
+        if let Self::Pause(span) = self { Some(*span) } else { None }
+    }
 }
 
 struct Turn {
@@ -106,21 +141,10 @@ async fn take_turn(link: &mut Link, steps: Vec<Step>) -> io::Result<Turn> {
     let mut turn = Turn { started: Instant::now(), latency: Duration::ZERO };
     for step in steps {
         let start = Instant::now();
-        match (step, &mut *link) {
-            (Step::Query(sql), link) => drop(link.ask(&sql).await?),
-            (Step::Pause(span), _) => {
-                sleep(span).await;
-                continue;
-            }
-            (Step::CopyLine(line), Link::Postgres(it)) => {
-                it.send(&Request::CopyData(&line).encode()?).await?
-            }
-            (Step::CopyDone, Link::Postgres(it)) => drop(it.ask(Request::CopyDone).await?),
-            (Step::CopyLine(_) | Step::CopyDone, _) => {
-                return Err(io::Error::other("only PostgreSQL has COPY"));
-            }
+        step.take(link, false).await?;
+        if step.pause().is_none() {
+            turn.latency += start.elapsed();
         }
-        turn.latency += start.elapsed();
     }
     Ok(turn)
 }

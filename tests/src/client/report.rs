@@ -11,19 +11,24 @@ pub(super) enum Outcome {
     Refused(String),
     TimedOut,
     Failed(String),
+    /// A connection that was open is lost.
+    Broken(String),
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Attempt {
+    pub kind: &'static str,
     /// From the start of the load.
     pub arrived: Duration,
     pub latency: Duration,
+    /// The client's own pauses, which are no part of the latency.
+    pub paused: Duration,
     pub outcome: Outcome,
 }
 
 impl Attempt {
     fn ended(&self) -> Duration {
-        self.arrived + self.latency
+        self.arrived + self.latency + self.paused
     }
 }
 
@@ -42,6 +47,8 @@ pub struct Summary {
     /// How often each message was heard.
     pub refusals: BTreeMap<String, usize>,
     pub errors: BTreeMap<String, usize>,
+    /// Those of the errors that cost a connection that was open.
+    pub broken: usize,
     /// Of all answers, late ones too.
     pub answer_latency: Latencies,
     pub refusal_latency: Latencies,
@@ -81,6 +88,11 @@ impl Report {
         Self { attempts: attempts.collect() }
     }
 
+    /// The requests of one [`RequestKind`](super::RequestKind).
+    pub fn of(&self, kind: &str) -> Self {
+        Self { attempts: self.attempts.iter().filter(|it| it.kind == kind).cloned().collect() }
+    }
+
     pub fn total(&self) -> Summary {
         self.summary(Duration::ZERO..Duration::MAX)
     }
@@ -106,6 +118,10 @@ impl Report {
                 }
                 Outcome::TimedOut => summary.timed_out += 1,
                 Outcome::Failed(error) => *summary.errors.entry(error.clone()).or_default() += 1,
+                Outcome::Broken(error) => {
+                    summary.broken += 1;
+                    *summary.errors.entry(error.clone()).or_default() += 1;
+                }
             }
         }
         summary.answer_latency = answers.into_iter().collect();
@@ -149,6 +165,8 @@ mod tests {
             (1960, 100, Outcome::Answered),
         ]
         .map(|(arrived, latency, outcome)| Attempt {
+            kind: "",
+            paused: Duration::ZERO,
             arrived: ms(arrived),
             latency: ms(latency),
             outcome,

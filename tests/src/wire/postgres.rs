@@ -1,18 +1,23 @@
 //! A client's side of PostgreSQL's protocol, with sending and receiving kept apart.
 
-use std::{error::Error, fmt, io, net::SocketAddr, time::Duration};
+use std::{
+    collections::HashMap, error::Error, fmt, io, net::SocketAddr, path::PathBuf, time::Duration,
+};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::{
+    IsNull,
     authentication::sasl::SCRAM_SHA_256,
     message::{
         backend::{DataRowBody, ErrorResponseBody, Message},
         frontend,
     },
 };
-use socket2::SockRef;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+};
 
 use super::{
     scram::{Exchange, Password},
@@ -23,6 +28,8 @@ use super::{
 #[derive(Clone, Debug)]
 pub struct Target {
     pub address: SocketAddr,
+    /// If given, this is used in place of `address`, and without TLS.
+    pub unix_socket: Option<PathBuf>,
     pub user: String,
     pub database: String,
     pub password: Option<Password>,
@@ -36,6 +43,16 @@ pub enum Request<'a> {
     Simple(&'a str),
     /// Parse, Bind, Execute and Sync.
     Extended(&'a str),
+    /// Parse and Sync.
+    Prepare {
+        name: &'a str,
+        sql: &'a str,
+    },
+    /// Bind, Execute and Sync.
+    Execute {
+        name: &'a str,
+        values: &'a [String],
+    },
     CopyData(&'a str),
     CopyDone,
 }
@@ -47,7 +64,18 @@ impl Request<'_> {
             Self::Simple(sql) => frontend::query(sql, &mut out)?,
             Self::Extended(sql) => {
                 frontend::parse("", sql, [], &mut out)?;
-                frontend::bind("", "", [], [], |(), _| unreachable!(), [], &mut out)
+                out.extend(Self::Execute { name: "", values: &[] }.encode()?);
+            }
+            Self::Prepare { name, sql } => {
+                frontend::parse(name, sql, [], &mut out)?;
+                frontend::sync(&mut out);
+            }
+            Self::Execute { name, values } => {
+                let as_text = |value: &String, out: &mut BytesMut| {
+                    out.extend_from_slice(value.as_bytes());
+                    Ok(IsNull::No)
+                };
+                frontend::bind("", name, [], values, as_text, [], &mut out)
                     .map_err(|_| io::Error::other("cannot encode a Bind"))?;
                 frontend::execute("", 0, &mut out)?;
                 frontend::sync(&mut out);
@@ -77,6 +105,15 @@ impl ServerError {
         self.code == "53300"
     }
 
+    /// The statement was cancelled, or refused by the gate. The session lives on.
+    pub fn is_cancel(&self) -> bool {
+        self.code == "57014"
+    }
+
+    pub fn ends_session(&self) -> bool {
+        self.severity != "ERROR"
+    }
+
     fn parse(body: &ErrorResponseBody) -> io::Result<Self> {
         let mut error = Self::default();
         let mut fields = body.fields();
@@ -101,7 +138,10 @@ impl fmt::Display for ServerError {
 impl Error for ServerError {}
 
 pub struct Connection {
+    target: Target,
     stream: Box<dyn Stream>,
+    /// The name of each statement that has been prepared, by its text.
+    prepared: HashMap<String, String>,
     inbox: BytesMut,
     cancel_request: BytesMut,
     /// The payloads of the notifications that have come so far.
@@ -111,7 +151,9 @@ pub struct Connection {
 impl Connection {
     pub async fn open(target: &Target) -> io::Result<Self> {
         let mut connection = Self {
-            stream: dial(target.address, target.tls.as_ref()).await?,
+            target: target.clone(),
+            stream: dial(target).await?,
+            prepared: HashMap::new(),
             inbox: BytesMut::new(),
             cancel_request: BytesMut::new(),
             notifications: Vec::new(),
@@ -175,8 +217,8 @@ impl Connection {
                     );
                 }
                 Message::ErrorResponse(body) => match ServerError::parse(&body)? {
-                    error if error.severity == "ERROR" => failure = Some(error),
-                    fatal => return Err(io::Error::other(fatal)),
+                    fatal if fatal.ends_session() => return Err(io::Error::other(fatal)),
+                    error => failure = Some(error),
                 },
                 _ => {}
             }
@@ -188,11 +230,23 @@ impl Connection {
         self.reply().await
     }
 
+    /// Prepares `sql` on its first use, as drivers do.
+    pub async fn execute(&mut self, sql: &str, values: &[String]) -> io::Result<Vec<String>> {
+        if !self.prepared.contains_key(sql) {
+            let name = format!("s{}", self.prepared.len());
+            self.ask(Request::Prepare { name: &name, sql }).await?;
+            self.prepared.insert(sql.into(), name);
+        }
+        let name = self.prepared[sql].clone();
+        self.ask(Request::Execute { name: &name, values }).await
+    }
+
     /// Sends a CancelRequest for this connection's query, on a new connection.
     pub fn cancel(&self, tls: Option<Tls>) -> impl Future<Output = io::Result<()>> + use<> {
-        let (server, request) = (self.stream.socket().peer_addr(), self.cancel_request.clone());
+        let (target, request) =
+            (Target { tls, ..self.target.clone() }, self.cancel_request.clone());
         async move {
-            let mut stream = dial(server?, tls.as_ref()).await?;
+            let mut stream = dial(&target).await?;
             stream.write_all(&request).await?;
             stream.flush().await?;
             match stream.read_to_end(&mut Vec::new()).await {
@@ -216,7 +270,7 @@ impl Connection {
     }
 
     pub fn reset(self) -> io::Result<()> {
-        SockRef::from(self.stream.socket()).set_linger(Some(Duration::ZERO))
+        self.stream.socket().set_linger(Some(Duration::ZERO))
     }
 
     async fn message(&mut self) -> io::Result<Message> {
@@ -232,9 +286,12 @@ impl Connection {
     }
 }
 
-async fn dial(server: SocketAddr, tls: Option<&Tls>) -> io::Result<Box<dyn Stream>> {
-    let mut socket = tcp::dial(server).await?;
-    let Some(tls) = tls else { return Ok(Box::new(socket)) };
+async fn dial(target: &Target) -> io::Result<Box<dyn Stream>> {
+    if let Some(path) = &target.unix_socket {
+        return Ok(Box::new(UnixStream::connect(path).await?));
+    }
+    let mut socket = tcp::dial(target.address).await?;
+    let Some(tls) = &target.tls else { return Ok(Box::new(socket)) };
     if !tls.is_direct() {
         let mut request = BytesMut::new();
         frontend::ssl_request(&mut request);

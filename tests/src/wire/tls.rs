@@ -12,9 +12,10 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     version::{TLS12, TLS13},
 };
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
+    net::{TcpStream, UnixStream},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
@@ -98,18 +99,24 @@ fn config(version: Version) -> ClientConfig {
 
 /// A connection, encrypted or not.
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {
-    fn socket(&self) -> &TcpStream;
+    fn socket(&self) -> SockRef<'_>;
 }
 
 impl Stream for TcpStream {
-    fn socket(&self) -> &TcpStream {
-        self
+    fn socket(&self) -> SockRef<'_> {
+        self.into()
+    }
+}
+
+impl Stream for UnixStream {
+    fn socket(&self) -> SockRef<'_> {
+        self.into()
     }
 }
 
 impl Stream for TlsStream<TcpStream> {
-    fn socket(&self) -> &TcpStream {
-        self.get_ref().0
+    fn socket(&self) -> SockRef<'_> {
+        self.get_ref().0.into()
     }
 }
 

@@ -5,6 +5,7 @@ mod breaker;
 mod cancels;
 mod classes;
 mod cleanup;
+mod clients;
 mod commands;
 mod crashes;
 mod drivers;

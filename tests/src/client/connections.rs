@@ -1,0 +1,79 @@
+//! Where an application's requests get their connections.
+
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::Result;
+use tokio::{
+    runtime::Handle,
+    sync::{Semaphore, SemaphorePermit},
+};
+
+use super::Clients;
+use crate::wire::{Destination, Link};
+
+/// Clones share one pool, so several loads can queue for it.
+#[derive(Clone)]
+pub struct Connections(Arc<Shared>);
+
+struct Shared {
+    runtime: Handle,
+    destination: Destination,
+    /// First come, first served.
+    turns: Semaphore,
+    /// `None` where no connection is used twice.
+    idle: Option<Mutex<VecDeque<Link>>>,
+}
+
+impl Connections {
+    /// Opens them all now. One that is lost is replaced by the next request that needs it.
+    pub fn pool(
+        clients: &Clients,
+        destination: impl Into<Destination>,
+        size: usize,
+    ) -> Result<Self> {
+        let destination = destination.into();
+        let links = (0..size).map(|_| clients.open(destination.clone())).collect::<Result<_>>()?;
+        Ok(Self::new(clients, destination, size, Some(Mutex::new(links))))
+    }
+
+    /// Each request connects, and leaves when it is done.
+    pub fn unpooled(clients: &Clients, destination: impl Into<Destination>) -> Self {
+        Self::new(clients, destination.into(), Semaphore::MAX_PERMITS, None)
+    }
+
+    fn new(
+        clients: &Clients,
+        destination: Destination,
+        size: usize,
+        idle: Option<Mutex<VecDeque<Link>>>,
+    ) -> Self {
+        let (runtime, turns) = (clients.handle().clone(), Semaphore::new(size));
+        Self(Arc::new(Shared { runtime, destination, turns, idle }))
+    }
+
+    pub(super) fn runtime(&self) -> &Handle {
+        &self.0.runtime
+    }
+
+    /// The right to one connection, for as long as it is held.
+    pub(super) async fn turn(&self) -> SemaphorePermit<'_> {
+        self.0.turns.acquire().await.expect("the semaphore is never closed")
+    }
+
+    pub(super) async fn take(&self) -> io::Result<Link> {
+        match self.0.idle.as_ref().and_then(|idle| idle.lock().unwrap().pop_front()) {
+            Some(link) => Ok(link),
+            None => Link::open(&self.0.destination).await,
+        }
+    }
+
+    pub(super) async fn give_back(&self, link: Link) -> io::Result<()> {
+        let Some(idle) = &self.0.idle else { return link.close().await };
+        idle.lock().unwrap().push_back(link);
+        Ok(())
+    }
+}
