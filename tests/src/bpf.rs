@@ -74,13 +74,20 @@ fn word_if_named(id: u32, name: &str, index: u32) -> Result<Option<u32>> {
     Ok(Some(value[0]))
 }
 
-/// Gives `cgroup` an ingress program that passes everything, and yields to any in a child.
-pub fn attach_overridable_program(cgroup: &Path) -> Result<()> {
+/// What a cgroup's program allows the cgroups below it. The numbers are the kernel's flags.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allows {
+    Nothing = 0,
+    Override = 1,
+    Multi = 2,
+}
+
+/// Gives `cgroup` an ingress program that passes everything.
+pub fn attach_program(cgroup: &Path, allows: Allows) -> Result<()> {
     const PROG_LOAD: i32 = 5;
     const PROG_ATTACH: i32 = 8;
     const CGROUP_SKB: u32 = 8;
     const INGRESS: u32 = 0;
-    const ALLOW_OVERRIDE: u32 = 1;
     /// `r0 = 1`, and `exit`.
     static CODE: [u64; 2] = [1 << 32 | 0xb7, 0x95];
 
@@ -89,7 +96,7 @@ pub fn attach_overridable_program(cgroup: &Path) -> Result<()> {
     // SAFETY: both addresses are of static data, which the kernel only reads.
     let program = unsafe { bpf(PROG_LOAD, &mut load) }?;
     let cgroup = File::open(cgroup)?;
-    let mut attach = [cgroup.as_raw_fd() as u32, program as u32, INGRESS, ALLOW_OVERRIDE];
+    let mut attach = [cgroup.as_raw_fd() as u32, program as u32, INGRESS, allows as u32];
     // SAFETY: these fields hold no address.
     unsafe { bpf(PROG_ATTACH, &mut attach) }?;
     // The cgroup keeps the program, until it is removed with the lab.

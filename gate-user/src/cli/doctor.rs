@@ -9,14 +9,16 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use gate_common::wire::Protocol;
 use libbpf_rs::{MapType, ProgramType};
+use nix::sys::utsname::uname;
 
 use crate::{
     config::printable,
     kernel::{
+        ancestors,
         cgroup::Mounts,
         discover::{self, Listener, Server},
-        hooks::Hooks,
-        privileges, trial, version,
+        hooks::{CGROUP_HOOKS, Hooks},
+        privileges, trial,
     },
 };
 
@@ -58,6 +60,14 @@ impl Findings {
     fn want(&self, has: bool, good: &str, otherwise: &str) {
         if has { self.say("ok", good) } else { self.say("warn", otherwise) }
     }
+
+    /// The same, where there is an error to tell.
+    fn attempt(&self, result: Result<()>, good: &str, consequence: &str) {
+        match result {
+            Ok(()) => self.say("ok", good),
+            Err(error) => self.say("warn", &format!("{consequence}, because {error:#}")),
+        }
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -84,11 +94,11 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Loads the real programs, and gates nothing with them.
+/// Loads the real programs, and gates nothing with them. A version number would say little:
+/// distributions add features to old kernels, and verifiers differ between patch releases.
 fn kernel(findings: &mut Findings) {
-    if findings.need("Linux 6.1 or later", version::check()).is_none() {
-        return;
-    }
+    let release = uname().map(|name| name.release().to_string_lossy().into_owned());
+    let good = format!("Linux {} takes the gate's programs", release.unwrap_or_default());
     let programs = [ProgramType::CgroupSkb, ProgramType::SockOps, ProgramType::SkLookup];
     let has_features = programs.iter().all(|kind| kind.is_supported().unwrap_or(false))
         && [MapType::RingBuf, MapType::SkStorage]
@@ -97,14 +107,13 @@ fn kernel(findings: &mut Findings) {
     let hooks = has_features.then(|| Hooks::load(0)).context(
         "this kernel lacks cgroup eBPF or sk_lookup; use a distribution's Linux 6.1 or later",
     );
-    if let Some((mut hooks, maps)) =
-        findings.need("the kernel takes the gate's programs", hooks.flatten())
-    {
-        findings.want(
-            hooks.load_tracing().is_ok(),
+    if let Some((mut hooks, maps)) = findings.need(&good, hooks.flatten()) {
+        findings.attempt(
+            hooks.load_tracing(),
             "scheduler tracepoints",
-            "tracing is not allowed, so the slower schedstat will serve",
+            "the slower schedstat will serve",
         );
+        findings.attempt(hooks.load_probes(), "uprobes", "the server cannot be probed");
         findings.want(
             maps.time_wait.is_none(),
             "ports in TIME_WAIT can be gated",
@@ -138,6 +147,12 @@ fn servers(port: Option<NonZeroU16>, mounts: &Mounts, findings: &mut Findings) -
             cgroup != mounts.root(),
             &format!("port {number} is served by {} in {}", server.name, cgroup.display()),
             &format!("the server on port {number} has no cgroup of its own, so every task counts as its; run it as a service"),
+        );
+        findings.need(
+            &format!("other eBPF programs leave room for a gate on port {number}"),
+            server.socket_cgroups.iter().try_for_each(|cgroup| {
+                CGROUP_HOOKS.iter().try_for_each(|&(_, hook)| ancestors::ensure_room(cgroup, hook))
+            }),
         );
         findings.need(
             &format!("a replay reaches port {number}"),

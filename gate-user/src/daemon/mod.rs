@@ -43,7 +43,6 @@ use crate::{
         privileges::{self, Urgency},
         quota::Quotas,
         sched::Source,
-        version,
     },
 };
 
@@ -55,7 +54,6 @@ type Gates = Arc<Mutex<Supervisor>>;
 
 /// Runs until SIGTERM or SIGINT, then lets every waiter in. `file` is where the config came from.
 pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>) -> Result<()> {
-    version::check()?;
     privileges::check()?;
     privileges::allow_many_descriptors()?;
     // A gate is often started on a database that has already collapsed.

@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use aya::{
     Btf, Ebpf, EbpfLoader,
     maps::{CgroupArray, Map, SockMap},
@@ -24,7 +24,7 @@ use libbpf_rs::libbpf_sys as sys;
 use nix::libc;
 
 use super::{
-    btf,
+    ancestors, btf,
     cgroup::Cgroup,
     classes::ClassMaps,
     discover::Server,
@@ -37,7 +37,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ga
 
 const TRACEPOINTS: [&str; 3] = ["sched_switch", "sched_wakeup", "sched_wakeup_new"];
 /// The programs of a cgroup, and their hooks. Those that take slots come after those that free them.
-const CGROUP_HOOKS: [(&str, sys::bpf_attach_type); 6] = [
+pub const CGROUP_HOOKS: [(&str, sys::bpf_attach_type); 6] = [
     ("close", sys::BPF_CGROUP_INET_SOCK_RELEASE),
     ("egress", sys::BPF_CGROUP_INET_EGRESS),
     ("accept4", sys::BPF_CGROUP_INET4_GETPEERNAME),
@@ -137,6 +137,14 @@ impl Hooks {
         Ok(())
     }
 
+    /// Loads every uprobe's program, to learn whether the kernel takes them.
+    pub fn load_probes(&mut self) -> Result<()> {
+        self.ebpf.programs_mut().try_for_each(|(name, program)| match program {
+            Program::UProbe(probe) => probe.load().map_err(|error| refused(name, error)),
+            _ => Ok(()),
+        })
+    }
+
     /// Starts measuring scheduler latency.
     pub fn trace_scheduler(&mut self) -> Result<Links> {
         self.load_tracing()?;
@@ -191,7 +199,7 @@ impl Hooks {
         let mut links = Links::default();
         for cgroup in &server.socket_cgroups {
             for (name, hook) in CGROUP_HOOKS {
-                ensure_nothing_is_overridden(cgroup, hook)?;
+                ancestors::ensure_room(cgroup, hook)?;
                 self.attach_to(cgroup, name, &mut links).with_context(|| {
                     format!("cannot attach the {name} program to {}", cgroup.dir.display())
                 })?;
@@ -203,7 +211,7 @@ impl Hooks {
     /// Starts tagging the connections that leave a class's cgroup.
     pub fn tag(&mut self, cgroup: &Cgroup) -> Result<Links> {
         let mut links = Links::default();
-        ensure_nothing_is_overridden(cgroup, sys::BPF_CGROUP_INET_EGRESS)?;
+        ancestors::ensure_room(cgroup, sys::BPF_CGROUP_INET_EGRESS)?;
         self.attach_to(cgroup, "tag", &mut links)?;
         Ok(links)
     }
@@ -269,31 +277,6 @@ fn netns_cookie() -> Result<u64> {
     };
     nix::errno::Errno::result(status).context("cannot identify the network namespace")?;
     Ok(cookie)
-}
-
-/// A program that an ancestor attached with `BPF_F_ALLOW_OVERRIDE` stops running for a cgroup
-/// that gets one of its own, and it may well be a firewall.
-fn ensure_nothing_is_overridden(cgroup: &Cgroup, hook: sys::bpf_attach_type) -> Result<()> {
-    for dir in cgroup.dir.ancestors().skip(1).take_while(|dir| dir.join("cgroup.procs").exists()) {
-        let (ancestor, mut flags, mut count) = (File::open(dir)?, 0, 0);
-        // SAFETY: the two results are valid for writes, and with a count of zero no ids are written.
-        let status = unsafe {
-            sys::bpf_prog_query(
-                ancestor.as_raw_fd(),
-                hook,
-                0,
-                &mut flags,
-                std::ptr::null_mut(),
-                &mut count,
-            )
-        };
-        ensure!(
-            status != 0 || count == 0 || flags & sys::BPF_F_ALLOW_OVERRIDE == 0,
-            "the gate would displace an eBPF program of {}; attach that one with BPF_F_ALLOW_MULTI",
-            dir.display()
-        );
-    }
-    Ok(())
 }
 
 /// Loading parses the kernel's BTF, and the allocator would keep those 20 MB for ever.

@@ -1,5 +1,6 @@
 //! Everything that talks to the kernel, and all of the daemon's unsafe code.
 
+pub mod ancestors;
 mod btf;
 pub mod cgroup;
 pub mod classes;
@@ -20,4 +21,3 @@ pub mod table;
 pub mod task;
 pub mod time_wait;
 pub mod trial;
-pub mod version;

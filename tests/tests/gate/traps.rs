@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use lab::{
     Lab,
-    bpf::attach_overridable_program,
+    bpf::{Allows, attach_program},
     client::{Pool, Step},
     gate::GateOptions,
     hosts::Quota,
@@ -23,7 +23,10 @@ fn assert_will_not_start(lab: &Lab, options: &GateOptions, advice: &str) {
 #[test]
 fn an_ancestors_program_is_not_displaced() -> Result<()> {
     let lab = Lab::start()?;
-    attach_overridable_program(lab.server.cgroup().parent().context("the lab has no cgroup")?)?;
+    attach_program(
+        lab.server.cgroup().parent().context("the lab has no cgroup")?,
+        Allows::Override,
+    )?;
     assert_will_not_start(&lab, &GateOptions::default(), "BPF_F_ALLOW_MULTI");
     Ok(())
 }

@@ -12,7 +12,7 @@ use anyhow::Result;
 use lab::{
     Lab,
     client::Pool,
-    gate::{Gate, GateOptions},
+    gate::Gate,
     network::Family,
     process::{Run, Signal},
     wait,
@@ -114,15 +114,5 @@ fn the_uprobe_the_tracepoints_the_tag_and_the_quota_work() -> Result<()> {
     gate.daemon.signal(Signal::SIGTERM)?;
     gate.daemon.finish()?;
     assert_eq!(backup.quota()?, None);
-    Ok(())
-}
-
-#[test]
-#[ignore = "for a guest"]
-fn an_old_kernel_is_named() -> Result<()> {
-    let wrapper = ["setarch", "--uname-2.6"].map(String::from).into();
-    let started = Lab::start()?.gate_with(&GateOptions { wrapper, ..Default::default() }).map(drop);
-    let said = format!("{:#}", started.expect_err("the daemon has started"));
-    assert!(said.contains("2.6.") && said.contains("Linux 6.1 or later"), "{said}");
     Ok(())
 }

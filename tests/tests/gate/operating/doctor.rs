@@ -1,7 +1,14 @@
 //! `dbweir doctor`, on the server's host.
 
 use anyhow::{Context, Result};
-use lab::{Lab, gate::binary, network::Hook, postgres::PORT};
+use lab::{
+    Lab,
+    bpf::{Allows, attach_program},
+    gate::binary,
+    network::Hook,
+    postgres::PORT,
+    process::Run,
+};
 
 use super::{OTHER_PORT, other_server};
 
@@ -45,5 +52,27 @@ fn a_firewall_that_drops_replays_is_found() -> Result<()> {
     let report = doctor(&lab, &["--port", &OTHER_PORT.to_string()])?;
     assert!(replay_to(OTHER_PORT, &report)?.starts_with("ok"), "{report}");
     assert!(!report.contains("FAIL"), "{report}");
+    Ok(())
+}
+
+#[test]
+fn it_agrees_with_the_daemon_on_an_ancestors_program() -> Result<()> {
+    for allows in [Allows::Nothing, Allows::Override, Allows::Multi] {
+        let lab = Lab::start()?;
+        attach_program(&lab.cgroup().path(), allows)?;
+        let (report, has_room) = (doctor(&lab, &[])?, allows == Allows::Multi);
+        assert_eq!(report.contains("FAIL"), !has_room, "{allows:?}: {report}");
+        assert_eq!(report.contains("BPF_F_ALLOW_MULTI"), !has_room, "{allows:?}: {report}");
+        assert_eq!(lab.gate().is_ok(), has_room, "{allows:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_kernel_is_judged_by_what_it_loads_and_not_by_its_version() -> Result<()> {
+    let lab = Lab::start()?;
+    let mut disguised = lab.server.command("setarch");
+    let report = disguised.arg("--uname-2.6").arg(binary()?).arg("doctor").run()?;
+    assert!(report.contains("ok   Linux 2.6."), "{report}");
     Ok(())
 }
