@@ -3,7 +3,7 @@
 mod shim;
 
 use std::{
-    fs,
+    env, fs,
     net::IpAddr,
     path::{Path, PathBuf},
     process::Command,
@@ -110,6 +110,11 @@ impl Postgres {
         self.launch.private_libssl()
     }
 
+    /// The private copy of the server's program.
+    pub fn executable(&self) -> Result<PathBuf> {
+        self.launch.private_server()
+    }
+
     /// Signals the postmaster alone, not its backends.
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         self.postmaster.signal(signal)
@@ -201,11 +206,12 @@ impl Launch {
             Listen::V6 | Listen::DualStack => "::",
             Listen::Both => "*",
         };
-        let mut command = self.place.unprivileged(self.bin.join("postgres"))?;
+        let mut command = self.place.unprivileged(self.private_server()?)?;
         command.args(["-h", addresses, "-p", &PORT.to_string(), "-D"]).arg(self.data());
         command.arg("-k").arg(self.sockets());
         self.private_libssl()?;
-        command.env("LD_LIBRARY_PATH", self.libraries());
+        let libraries = [self.libraries(), self.bin.with_file_name("lib")];
+        command.env("LD_LIBRARY_PATH", env::join_paths(libraries)?);
         command.envs(self.preload.iter().map(|library| ("LD_PRELOAD", library)));
         if let Some((version, certificates)) = &self.tls {
             command.args([
@@ -223,6 +229,20 @@ impl Launch {
         Ok(postmaster)
     }
 
+    /// The gate probes the file that its server runs, and a probe affects all who run that file.
+    /// From a folder that is not called `bin`, the copy finds the original's other files.
+    fn private_server(&self) -> Result<PathBuf> {
+        let folder = self.dir.join("server");
+        let private = folder.join("postgres");
+        if !private.exists() {
+            fs::create_dir_all(folder)?;
+            // A child that another thread forks would inherit a descriptor of ours that is open
+            // for writing, and then the file could not be run.
+            Command::new("cp").arg(self.bin.join("postgres")).arg(&private).run()?;
+        }
+        Ok(private)
+    }
+
     fn libraries(&self) -> PathBuf {
         self.dir.join("lib")
     }
@@ -232,8 +252,11 @@ impl Launch {
     }
 }
 
-/// The programs of the newest server that is installed.
+/// The folder that `DBWEIR_POSTGRES` names, or else that of the newest server that is installed.
 pub fn bin_dir() -> Option<PathBuf> {
+    if let Some(chosen) = env::var_os("DBWEIR_POSTGRES") {
+        return Some(chosen.into());
+    }
     let versions = fs::read_dir("/usr/lib/postgresql").ok()?.flatten();
     let (_, bin) = versions
         .filter_map(|entry| {
