@@ -14,6 +14,7 @@ mod interleavings;
 pub mod origin;
 pub mod record;
 pub mod segment;
+pub mod shape;
 pub mod slots;
 pub mod stats;
 pub mod table;

@@ -2,6 +2,7 @@
 //!
 //! The product is the binary. This is a library only so that benchmarks can reach `admission`.
 
+pub mod activity;
 pub mod admission;
 pub mod cli;
 mod config;
