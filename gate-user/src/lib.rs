@@ -10,3 +10,4 @@ mod daemon;
 mod kernel;
 mod metrics;
 mod snapshot;
+mod state_file;

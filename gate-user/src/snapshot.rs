@@ -14,7 +14,19 @@ use crate::{
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
     pub version: String,
+    /// Of the daemon, in RFC 3339.
+    pub started_at: String,
     pub gates: Vec<GateSnapshot>,
+    pub overrides: Vec<Override>,
+}
+
+/// A tunable that `dbweir set` has made other than the file says.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Override {
+    pub port: u16,
+    pub key: String,
+    pub value: String,
+    pub configured: String,
 }
 
 /// Counts run from the daemon's start.

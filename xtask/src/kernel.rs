@@ -1,4 +1,4 @@
-//! Boots Debian's kernels under qemu, and runs the kernel tests in each.
+//! Boots Debian's kernels under qemu, and tries the release binary in each.
 
 mod debian;
 mod initramfs;
@@ -26,19 +26,43 @@ const PASSED: &str = "the tests ended with status 0";
 /// Even a warning ends the guest, since the gate may be what provoked it.
 const BOOT_OPTIONS: &str = "console=ttyS0 quiet oops=panic panic_on_warn=1 panic=-1";
 
-pub fn test(series: &[String], binary: &Path, tests: &Path, filter: Option<&str>) -> Result<()> {
+/// What the daemon says of a program that a verifier rejects, be that an optional one.
+const REFUSED: &str = "the kernel refused";
+
+/// Runs `tests` on the newest kernel of each series. On the oldest, and on both if there are no
+/// tests, it only loads every program.
+pub fn test(
+    series: &[String],
+    binary: &Path,
+    tests: Option<&Path>,
+    filter: Option<&str>,
+) -> Result<()> {
     setup::install_emulators()?;
-    let kernels = series.iter().map(|series| Kernel::fetch(series)).collect::<Result<Vec<_>>>()?;
-    let archive = initramfs::build(&kernels, binary, tests)?;
-    let initramfs = archive.path();
-    let failures = thread::scope(|scope| {
+    let (mut to_load, mut to_test) = (Vec::new(), Vec::new());
+    for series in series {
+        let mut ends = Kernel::fetch_ends(series)?;
+        to_test.extend(ends.pop_if(|_| tests.is_some()));
+        to_load.extend(ends);
+    }
+    let mut failures = Vec::new();
+    for (kernels, tests) in [(to_load, None), (to_test, tests)] {
+        if !kernels.is_empty() {
+            let initramfs = initramfs::build(&kernels, binary, tests)?;
+            failures.extend(boot_all(&kernels, initramfs.path(), filter));
+        }
+    }
+    ensure!(failures.is_empty(), "{}", failures.join("; "));
+    Ok(())
+}
+
+/// Returns the failures.
+fn boot_all(kernels: &[Kernel], initramfs: &Path, filter: Option<&str>) -> Vec<String> {
+    thread::scope(|scope| {
         let boot = |kernel| scope.spawn(move || boot(kernel, initramfs, filter));
         let guests = Vec::from_iter(kernels.iter().map(boot));
         let outcomes = guests.into_iter().map(|guest| guest.join().expect("booting cannot panic"));
-        Vec::from_iter(outcomes.filter_map(Result::err).map(|error| format!("{error:#}")))
-    });
-    ensure!(failures.is_empty(), "{}", failures.join("; "));
-    Ok(())
+        outcomes.filter_map(Result::err).map(|error| format!("{error:#}")).collect()
+    })
 }
 
 fn boot(kernel: &Kernel, initramfs: &Path, filter: Option<&str>) -> Result<()> {
@@ -66,6 +90,7 @@ fn boot(kernel: &Kernel, initramfs: &Path, filter: Option<&str>) -> Result<()> {
     }
     ensure!(output.status.success(), "qemu failed with Linux {release} ({})", output.status);
     ensure!(!console.contains("Kernel panic"), "Linux {release} panicked");
+    ensure!(!console.contains(REFUSED), "Linux {release} refused a program");
     ensure!(console.lines().any(|line| line == PASSED), "the tests failed on Linux {release}");
     Ok(())
 }

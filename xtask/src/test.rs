@@ -15,18 +15,22 @@ use crate::{kernel, package, setup, shell};
 pub struct Options {
     /// Run only the tests whose names contain this
     filter: Option<String>,
-    /// Instead, boot these of Debian's kernels under qemu and test the gate there, as in 6.1,6.12
+    /// Instead, boot Debian's kernels under qemu, as in 6.1,6.12 or 6.1.0-47. The newest of each
+    /// series runs the tests, and the oldest must load every program
     #[arg(long, value_name = "SERIES", value_delimiter = ',')]
     kernel: Vec<String>,
+    /// Only load the programs, on the newest kernels too
+    #[arg(long, requires = "kernel")]
+    load_only: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let (binary, filter) = (shell::build()?, options.filter.as_deref());
     if options.kernel.is_empty() {
-        on_this_kernel(&binary, filter)
-    } else {
-        kernel::test(&options.kernel, &binary, &build_kernel_tests()?, filter)
+        return on_this_kernel(&binary, filter);
     }
+    let tests = (!options.load_only).then(build_kernel_tests).transpose()?;
+    kernel::test(&options.kernel, &binary, tests.as_deref(), filter)
 }
 
 fn on_this_kernel(binary: &Path, filter: Option<&str>) -> Result<()> {

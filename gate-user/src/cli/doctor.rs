@@ -73,13 +73,9 @@ impl Findings {
 pub fn run(args: &Args) -> Result<()> {
     let mut findings = Findings::default();
     if findings.need("the daemon's privileges", privileges::check()).is_some() {
-        let [admin, nice] = privileges::optional()?;
-        findings.want(admin, "probing libssl and entering containers", "without CAP_SYS_ADMIN, requests under TLS are never parked and containers are not found");
-        findings.want(
-            nice,
-            "real-time priority",
-            "without CAP_SYS_NICE, a busy database can starve the daemon",
-        );
+        for optional in privileges::lacking()? {
+            findings.say("warn", &format!("without {}, {}", optional.name, optional.loss));
+        }
         kernel(&mut findings);
         if let Some(mounts) = findings.need("cgroup v2 is mounted", Mounts::find()) {
             findings.want(

@@ -7,7 +7,7 @@ mod top;
 
 use std::{
     fs,
-    io::{self, Write},
+    io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
 };
 
@@ -40,7 +40,7 @@ enum Command {
     Status(status::Args),
     /// Watch a gate, its heaviest clients and its holders
     Top(top::Args),
-    /// Change tunables until the next reload; `set mode=observe` is the off switch
+    /// Change tunables until the next reload, even across restarts; `set mode=observe` is the off switch
     Set {
         /// Of mode, limit, target, drop_mode, grace_count and newest_first
         #[arg(required = true, value_name = "KEY=VALUE")]
@@ -75,6 +75,19 @@ impl Daemon {
     fn ask<T: serde::de::DeserializeOwned>(&self, request: &Request) -> Result<T> {
         control::ask(&self.control_socket, request)
     }
+
+    /// Asks for a change, and prints what came of it.
+    fn change(&self, request: &Request) -> Result<()> {
+        print(&self.ask::<Vec<String>>(request)?.join("\n"))
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
 }
 
 pub fn run() -> Result<()> {
@@ -83,9 +96,9 @@ pub fn run() -> Result<()> {
         Command::Status(args) => status::run(&args),
         Command::Top(args) => top::run(&args),
         Command::Set { settings, gate, daemon } => {
-            daemon.ask(&Request::Set { gate, settings: pairs(&settings)? })
+            daemon.change(&Request::Set { gate, settings: pairs(&settings)? })
         }
-        Command::Reload(daemon) => daemon.ask(&Request::Reload),
+        Command::Reload(daemon) => daemon.change(&Request::Reload),
         Command::Check { file } => check(&file),
         Command::Doctor(args) => doctor::run(&args),
         Command::Restore(Daemon { control_socket }) => {
@@ -120,7 +133,8 @@ fn check(file: &Path) -> Result<()> {
         .map(|gate| format!("\"{}\" on port {}", gate.name(), gate.port()))
         .collect();
     let gates = if gates.is_empty() { "none".into() } else { gates.join(", ") };
-    Ok(writeln!(io::stdout(), "The config is valid. Its gates: {gates}.")?)
+    config.warnings.iter().for_each(|warning| eprintln!("dbweir: warning: {warning}"));
+    print(&format!("The config is valid. Its gates: {gates}."))
 }
 
 fn generate(dir: &Path) -> Result<()> {

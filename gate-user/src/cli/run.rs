@@ -1,12 +1,22 @@
 //! `dbweir run`
 
-use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
+use std::{
+    io::{self, Write},
+    net::SocketAddr,
+    num::NonZeroU16,
+    path::PathBuf,
+};
 
 use anyhow::Result;
 use clap::ValueEnum;
-use tracing::Level;
+use tracing::{Level, Metadata};
+use tracing_subscriber::fmt::MakeWriter;
 
-use crate::{config::Config, daemon, kernel::sched::Source};
+use crate::{
+    config::{self, Config},
+    daemon,
+    kernel::sched::Source,
+};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("gates").required(true))]
@@ -21,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     control_socket: Option<PathBuf>,
     /// Where /metrics is served [default: 127.0.0.1:18289]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = config::listen_address)]
     metrics_listen: Option<SocketAddr>,
     /// How scheduler latency is measured
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
@@ -39,6 +49,29 @@ enum SchedSource {
     Schedstat,
 }
 
+/// Standard error, with each entry's syslog priority in front, where the journal looks for it.
+struct Journal;
+
+impl MakeWriter<'_> for Journal {
+    type Writer = io::StderrLock<'static>;
+
+    fn make_writer(&self) -> Self::Writer {
+        io::stderr().lock()
+    }
+
+    fn make_writer_for(&self, entry: &Metadata) -> Self::Writer {
+        let priority = match *entry.level() {
+            Level::ERROR => "<3>",
+            Level::WARN => "<4>",
+            Level::INFO => "<6>",
+            _ => "<7>",
+        };
+        let mut writer = self.make_writer();
+        let _ = writer.write_all(priority.as_bytes());
+        writer
+    }
+}
+
 pub fn run(args: Args) -> Result<()> {
     let mut config = match (&args.config, args.port) {
         (Some(path), _) => Config::load(path)?,
@@ -54,9 +87,9 @@ pub fn run(args: Args) -> Result<()> {
         .log_internal_errors(false)
         .with_target(false)
         .with_max_level(level);
-    // The journal has a clock of its own.
+    // The journal has a clock and priorities of its own.
     if std::env::var_os("JOURNAL_STREAM").is_some() {
-        log.without_time().init()
+        log.without_time().with_level(false).with_writer(Journal).init()
     } else {
         log.init()
     }

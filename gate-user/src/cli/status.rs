@@ -1,16 +1,13 @@
 //! `dbweir status`
 
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
 use crate::{
     admission::Mode,
     daemon::control::Request,
-    snapshot::{ClassSnapshot, GateSnapshot, Snapshot},
+    snapshot::{ClassSnapshot, GateSnapshot, Override, Snapshot},
 };
 
 #[derive(clap::Args)]
@@ -29,13 +26,27 @@ pub fn run(args: &Args) -> Result<()> {
     } else if snapshot.gates.is_empty() {
         "No gate is configured, so nothing is enforced.".into()
     } else {
-        snapshot.gates.iter().map(describe).collect::<Vec<_>>().join("\n\n")
+        let gates = snapshot.gates.iter().map(|gate| describe(gate) + &overrides(gate, &snapshot));
+        let footer = format!("dbweir {}, running since {}", snapshot.version, snapshot.started_at);
+        Vec::from_iter(gates.chain([footer])).join("\n\n")
     };
-    writeln!(io::stdout(), "{text}")?;
+    super::print(&text)?;
     if let Some(gate) = snapshot.gates.iter().find(|gate| !gate.attached) {
         bail!("gate \"{}\" is not attached", gate.name);
     }
     Ok(())
+}
+
+fn row(label: &str, text: &str) -> String {
+    format!("\n  {label:<13}{text}")
+}
+
+fn overrides(gate: &GateSnapshot, snapshot: &Snapshot) -> String {
+    let describe = |Override { key, value, configured, .. }: &Override| {
+        let text = format!("{key}={value} in place of {configured}, from `dbweir set`");
+        row("override", &format!("{text}; it outlasts a restart, and a reload ends it"))
+    };
+    snapshot.overrides.iter().filter(|it| it.port == gate.port).map(describe).collect()
 }
 
 fn describe(gate: &GateSnapshot) -> String {
@@ -105,7 +116,7 @@ fn describe(gate: &GateSnapshot) -> String {
         .into_iter()
         .chain(elastic)
         .chain(classes)
-        .map(|(label, text)| format!("\n  {label:<13}{text}"))
+        .map(|(label, text)| row(label, &text))
         .collect();
     headline + &rows
 }

@@ -11,7 +11,7 @@ use ipnet::Ipv6Net;
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::Spanned;
 
-use super::{Mistake, printable, values::*};
+use super::{Mistake, in_plain_words, printable, values::*};
 use crate::admission::{DropMode, Limit, Mode, Policy, Priority, Wait};
 
 /// The class of those whom no other matches.
@@ -39,7 +39,7 @@ pub struct GateConfig {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClassConfig {
-    name: Spanned<Name>,
+    pub(super) name: Spanned<Name>,
     #[serde(default)]
     from: Vec<Network>,
     #[serde(default)]
@@ -88,9 +88,9 @@ impl GateConfig {
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         fn parse<T: DeserializeOwned>(key: &str, value: &str) -> Result<Option<T>> {
             let value = value.parse().unwrap_or_else(|_| toml::Value::from(value));
-            T::deserialize(value)
-                .map(Some)
-                .map_err(|error| anyhow!("cannot set {key}: {}", printable(error.message())))
+            T::deserialize(value).map(Some).map_err(|error| {
+                anyhow!("cannot set {key}: {}", printable(&in_plain_words(error.message())))
+            })
         }
         match key {
             "mode" => self.mode = parse(key, value)?,
@@ -104,6 +104,10 @@ impl GateConfig {
             ),
         }
         Ok(())
+    }
+
+    pub fn class(&self, name: &str) -> Option<&ClassConfig> {
+        self.classes.iter().find(|class| class.name() == name)
     }
 
     /// The files of the refuser's certificate chain and of its key.
@@ -131,7 +135,7 @@ impl GateConfig {
                 )
             } else if self.classes[..index].iter().any(|earlier| earlier.name() == name) {
                 format!("two classes are named \"{name}\"; rename one")
-            } else if class.from.is_empty() && class.cgroups.is_empty() {
+            } else if class.matchers() == 0 {
                 format!("class \"{name}\" matches nobody; give it `from` or `cgroups`")
             } else if class.elastic && class.wait == Wait::Bypass {
                 format!("class \"{name}\" cannot be both elastic and bypass; choose one")
@@ -147,6 +151,10 @@ impl GateConfig {
 impl ClassConfig {
     pub fn name(&self) -> &str {
         &self.name.get_ref().0
+    }
+
+    pub(super) fn matchers(&self) -> usize {
+        self.from.len() + self.cgroups.len()
     }
 
     pub fn networks(&self) -> impl Iterator<Item = Ipv6Net> {

@@ -1,6 +1,8 @@
 //! The config file.
 
+mod changes;
 mod gate;
+mod shadows;
 mod values;
 
 use std::{
@@ -16,7 +18,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use toml::Spanned;
 
-pub use self::gate::{DEFAULT_CLASS, GateConfig};
+pub use self::{
+    changes::Change,
+    gate::{DEFAULT_CLASS, GateConfig},
+    values::listen_address,
+};
 
 pub const CONTROL_SOCKET: &str = "/run/dbweir/control.sock";
 const METRICS_LISTEN: SocketAddr =
@@ -28,9 +34,13 @@ const MOST_GATES: usize = 64;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub control_socket: PathBuf,
+    #[serde(deserialize_with = "values::deserialize_listen_address")]
     pub metrics_listen: SocketAddr,
     #[serde(rename = "gate")]
     pub gates: Vec<GateConfig>,
+    /// What is valid but can hardly be meant, each with its line.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
 }
 
 impl Default for Config {
@@ -39,6 +49,7 @@ impl Default for Config {
             control_socket: CONTROL_SOCKET.into(),
             metrics_listen: METRICS_LISTEN,
             gates: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 }
@@ -60,19 +71,20 @@ impl Config {
         );
         let text = String::from_utf8(bytes)
             .map_err(|_| anyhow!("{} is not UTF-8; save it as that", path.display()))?;
-        Self::parse(&text).map_err(|mistake| {
-            let line = 1 + text.as_bytes()[..mistake.at.start]
-                .iter()
-                .filter(|&&byte| byte == b'\n')
-                .count();
-            anyhow!("{}, line {line}: {}", path.display(), printable(&mistake.message))
-        })
+        let locate = |mistake: Mistake| {
+            let before = &text.as_bytes()[..mistake.at.start];
+            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+            format!("{}, line {line}: {}", path.display(), printable(&mistake.message))
+        };
+        let mut config = Self::parse(&text).map_err(|mistake| anyhow!(locate(mistake)))?;
+        config.warnings = config.gates.iter().flat_map(shadows::find).map(locate).collect();
+        Ok(config)
     }
 
     fn parse(text: &str) -> Result<Self, Mistake> {
         let config: Self = toml::from_str(text).map_err(|error| Mistake {
             at: error.span().unwrap_or_default(),
-            message: error.message().replace("expected i64", "expected a whole number"),
+            message: in_plain_words(error.message()),
         })?;
         if let Some(gate) = config.gates.get(MOST_GATES) {
             return Err(Mistake::at(
@@ -101,6 +113,20 @@ impl Config {
         }
         Ok(config)
     }
+}
+
+/// Puts the parser's words for types into those of somebody who is writing the file.
+fn in_plain_words(message: &str) -> String {
+    const WORDS: [(&str, &str); 4] = [
+        (
+            "invalid type: map, expected a sequence",
+            "there may be several of these, so write double brackets: [[gate]] or [[gate.class]]",
+        ),
+        ("expected a sequence", "expected a list; put it in square brackets"),
+        ("expected i64", "expected a whole number, with no quotes"),
+        ("expected a boolean", "expected true or false, with no quotes"),
+    ];
+    WORDS.iter().fold(message.into(), |message, (theirs, ours)| message.replace(theirs, ours))
 }
 
 /// Makes other people's text safe for a terminal.

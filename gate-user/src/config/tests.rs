@@ -97,3 +97,70 @@ fn tunables_are_set_with_or_without_quotes() {
     );
     assert!(gate.set("port", "2").unwrap_err().to_string().contains("the keys are mode"));
 }
+
+#[test]
+fn usual_slips_come_with_a_remedy() {
+    let gate = "[[gate]]\nname = 'a'\nport = 1\n";
+    for (text, remedy) in [
+        (
+            "[gate]\nname = 'a'\nport = 1".into(),
+            "line 1: there may be several of these, so write double",
+        ),
+        (format!("{gate}[gate.class]\nname = 'c'"), "line 4: there may be several"),
+        (format!("{gate}target = 20"), "with its unit as in \"20ms\", not 20"),
+        (format!("{gate}[[gate.class]]\nname = 'c'\nfrom = '::1'"), "put it in square brackets"),
+        ("metrics_listen = ':9100'".into(), "write \"127.0.0.1:18289\""),
+        ("metrics_listen = 9100".into(), "write \"127.0.0.1:18289\""),
+    ] {
+        let error = load(&text).unwrap_err();
+        assert!(error.contains(remedy), "{error}");
+    }
+    let config = load("metrics_listen = 'localhost:9100'").unwrap();
+    assert_eq!(config.metrics_listen.to_string(), "127.0.0.1:9100");
+}
+
+fn with_classes(matchers: &[&str]) -> Config {
+    let class = |(at, matcher)| format!("[[gate.class]]\nname = 'c{at}'\n{matcher}\n");
+    let classes: String = matchers.iter().enumerate().map(class).collect();
+    load(format!("[[gate]]\nname = 'a'\nport = 1\n{classes}")).unwrap()
+}
+
+#[test]
+fn a_shadowed_class_is_warned_of() {
+    let (wide, narrow) = ("from = ['10.0.0.0/8']", "from = ['10.0.5.0/24']");
+    assert!(with_classes(&[wide, narrow]).warnings[0].ends_with(
+        "line 8: class \"c1\" matches nobody, because \"c0\" comes first and takes 10.0.5.0/24; \
+         move \"c1\" above it"
+    ));
+    assert_eq!(with_classes(&[narrow, wide]).warnings, [""; 0]);
+    assert_eq!(with_classes(&["cgroups = ['a/b']", "cgroups = ['a/bc', 'a']"]).warnings, [""; 0]);
+    for (matchers, expected) in [
+        (&["from = ['10.0.0.0/9']", "from = ['10.128.0.0/9']", wide][..], "nobody, because \"c1\""),
+        (&["from = ['::/0']", narrow], "matches nobody"),
+        (&["cgroups = ['a']", "cgroups = ['a/b', 'c']"], "never gets a/b, because \"c0\""),
+    ] {
+        let warnings = with_classes(matchers).warnings;
+        assert!(matches!(&warnings[..], [only] if only.contains(expected)), "{warnings:?}");
+    }
+}
+
+#[test]
+fn changes_are_told_and_can_be_set_again() {
+    let old = with_classes(&["from = ['::1']", "from = ['::2']"]).gates.remove(0);
+    let mut new = with_classes(&["from = ['::3']"]).gates.remove(0);
+    for (key, value) in [("mode", "observe"), ("target", "1500us"), ("limit", "auto")] {
+        new.set(key, value).unwrap();
+    }
+    assert_eq!(
+        old.describe_changes_to(&new),
+        [
+            "a: mode is now observe (was enforce)",
+            "a: target is now 1ms 500us (was 20ms)",
+            "a: class \"c0\" changed",
+            "a: class \"c1\" removed"
+        ]
+    );
+    let mut again = old.clone();
+    old.changes_to(&new).for_each(|change| again.set(change.key, &change.new).unwrap());
+    assert_eq!(again.policy(), new.policy());
+}

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     num::{NonZeroU16, NonZeroU32},
     path::{Component, PathBuf},
     time::Duration,
@@ -27,7 +27,7 @@ pub struct Name(pub String);
 pub struct Port(pub NonZeroU16);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "toml::Value")]
 pub struct Target(pub Duration);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -107,16 +107,33 @@ impl<'de> Deserialize<'de> for Limit {
     }
 }
 
-impl TryFrom<String> for Target {
+impl TryFrom<toml::Value> for Target {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(value: toml::Value) -> Result<Self, String> {
         let range = Duration::from_millis(1)..=Duration::from_secs(1);
-        let valid = humantime::parse_duration(&text).ok().filter(|target| range.contains(target));
-        valid
-            .map(Self)
-            .ok_or_else(|| format!("target must be a time from \"1ms\" to \"1s\", not {text:?}"))
+        let time = value.as_str().and_then(|text| humantime::parse_duration(text).ok());
+        time.filter(|time| range.contains(time)).map(Self).ok_or_else(|| {
+            format!("target must be a time from \"1ms\" to \"1s\", with its unit as in \"20ms\", not {value}")
+        })
     }
+}
+
+/// An address and a port. The one name that needs no resolver is taken too.
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let numeric = text.strip_prefix("localhost:").map(|port| format!("127.0.0.1:{port}"));
+    numeric.as_deref().unwrap_or(text).parse().map_err(|_| {
+        format!(
+            "{text:?} is not an address and a port; write \"127.0.0.1:18289\", or \"0.0.0.0:18289\" for all addresses"
+        )
+    })
+}
+
+pub fn deserialize_listen_address<'de, D: Deserializer<'de>>(
+    from: D,
+) -> Result<SocketAddr, D::Error> {
+    let value = toml::Value::deserialize(from)?;
+    listen_address(value.as_str().unwrap_or(&value.to_string())).map_err(de::Error::custom)
 }
 
 impl TryFrom<i64> for GraceCount {
@@ -141,6 +158,15 @@ impl TryFrom<String> for Network {
             Err(_) => {
                 Err(format!("{text:?} is not an address, or a network such as \"10.0.5.0/24\""))
             }
+        }
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.0.network().to_ipv4_mapped() {
+            Some(address) => write!(f, "{address}/{}", self.0.prefix_len().saturating_sub(96)),
+            None => self.0.fmt(f),
         }
     }
 }

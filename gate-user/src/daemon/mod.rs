@@ -8,6 +8,7 @@ mod gate;
 mod grant;
 mod http;
 mod log;
+mod overrides;
 mod parked;
 mod probe;
 mod refuser;
@@ -56,13 +57,15 @@ type Gates = Arc<Mutex<Supervisor>>;
 pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>) -> Result<()> {
     privileges::check()?;
     privileges::allow_many_descriptors()?;
+    privileges::raise_session();
+    privileges::forbid_core_dumps()?;
     // A gate is often started on a database that has already collapsed.
     if !privileges::schedule(Urgency::Ahead) {
-        privileges::raise_session();
         warn!(
-            "without real-time priority a busy database can starve the daemon, which then lets everything in; give it CAP_SYS_NICE, or a high CPUWeight"
+            "without real-time priority a busy database can starve the daemon, which then lets everything in; give it CAP_SYS_NICE"
         );
     }
+    config.warnings.iter().for_each(|warning| warn!("{warning}"));
     runtime()?.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -77,7 +80,9 @@ pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>)
                 "cannot serve metrics on {address}; choose another address with --metrics-listen"
             )
         })?;
-        let gates = Arc::new(Mutex::new(Supervisor::start(posts, file, sched_source, quotas)?));
+        let supervisor =
+            Supervisor::start(posts, file, sched_source, quotas, &config.control_socket);
+        let gates = Arc::new(Mutex::new(supervisor?));
         privileges::schedule(Urgency::Fair);
         if config.gates.is_empty() {
             info!("no gate is configured, so nothing is enforced");

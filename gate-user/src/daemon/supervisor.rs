@@ -2,9 +2,9 @@
 
 use std::{
     os::unix::net::UnixDatagram,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -12,14 +12,15 @@ use tracing::{info, warn};
 
 use super::{
     gate::Running,
+    overrides::Overrides,
     refuser::Certificate,
     site::{self, Site},
     throttle::Caps,
 };
 use crate::{
-    config::{Config, GateConfig},
+    config::{Change, Config, GateConfig},
     kernel::{cgroup::Mounts, clock::Now, quota::Quotas, sched::Source},
-    snapshot::{Crowd, GateSnapshot, Snapshot},
+    snapshot::{Crowd, GateSnapshot, Override, Snapshot},
 };
 
 /// Loading the programs takes a CPU for a moment, so a gate that failed to start waits this long.
@@ -30,6 +31,8 @@ pub struct Supervisor {
     file: Option<PathBuf>,
     sched_source: Option<Source>,
     mounts: Mounts,
+    started_at: SystemTime,
+    overrides: Overrides,
     // Fields drop in order: the quotas are restored once no gate can set them.
     posts: Vec<Post>,
     caps: Arc<Mutex<Caps>>,
@@ -37,6 +40,9 @@ pub struct Supervisor {
 
 /// A configured gate, running or not.
 pub struct Post {
+    /// As the file has it.
+    configured: GateConfig,
+    /// With what `dbweir set` has changed.
     config: GateConfig,
     certificate: Certificate,
     /// Or why it is not.
@@ -49,6 +55,7 @@ impl Post {
     pub fn new(config: &GateConfig) -> Result<Self> {
         let (_lock, certificate) = (site::lock(config.port())?, Certificate::load(config)?);
         Ok(Self {
+            configured: config.clone(),
             config: config.clone(),
             certificate,
             running: Err(String::new()),
@@ -62,6 +69,15 @@ impl Post {
             running.shared.configure(config.clone(), certificate.clone());
         }
         (self.config, self.certificate) = (config, certificate);
+    }
+
+    fn overrides(&self) -> impl Iterator<Item = Override> {
+        self.configured.changes_to(&self.config).map(|Change { key, old, new }| Override {
+            port: self.config.port(),
+            key: key.into(),
+            value: new,
+            configured: old,
+        })
     }
 
     fn wait(&mut self, reason: String) {
@@ -88,13 +104,18 @@ fn nobody_listens(port: u16) -> String {
 impl Supervisor {
     /// With a file, a database may start later. With a port alone, it is more likely a mistake.
     pub fn start(
-        posts: Vec<Post>,
+        mut posts: Vec<Post>,
         file: Option<PathBuf>,
         sched_source: Option<Source>,
         quotas: Quotas,
+        control_socket: &Path,
     ) -> Result<Self> {
         let caps = Arc::new(Mutex::new(Caps::new(quotas)));
-        let mut supervisor = Self { file, sched_source, mounts: Mounts::find()?, posts, caps };
+        let overrides = Overrides::of(control_socket);
+        overrides.apply(posts.iter_mut().map(|post| &mut post.config));
+        let (mounts, started_at) = (Mounts::find()?, SystemTime::now());
+        let mut supervisor =
+            Self { file, sched_source, mounts, started_at, overrides, posts, caps };
         let sites: Vec<_> = supervisor.posts.iter().map(|post| supervisor.find(post)).collect();
         for (index, site) in sites.into_iter().enumerate() {
             let port = supervisor.posts[index].config.port();
@@ -158,8 +179,8 @@ impl Supervisor {
         }
     }
 
-    /// Applies the file, or if anything is wrong with it, nothing.
-    pub fn reload(&mut self) -> Result<()> {
+    /// Applies the file, or if anything is wrong with it, nothing. Says what has changed.
+    pub fn reload(&mut self) -> Result<Vec<String>> {
         let file = self
             .file
             .as_ref()
@@ -174,23 +195,30 @@ impl Supervisor {
                 gate,
             ));
         }
-        let mut old = std::mem::take(&mut self.posts);
+        let (mut old, mut changes) = (std::mem::take(&mut self.posts), Vec::new());
         for (new, certificate, gate) in prepared {
+            changes.extend(new.as_ref().map(|_| format!("{}: added", gate.name())));
             let kept = || old.extract_if(.., |post| post.config.port() == gate.port()).next();
             let mut post = new.or_else(kept).expect("it is new or kept");
+            changes.extend(post.config.describe_changes_to(&gate));
+            post.configured = gate.clone();
             post.configure(gate, certificate);
             self.posts.push(post);
         }
-        for post in old {
-            warn!(gate = post.config.name(), "removed, since the file no longer has its port");
-        }
+        changes.extend(old.into_iter().map(|post| {
+            format!("{}: removed, since the file no longer has its port", post.config.name())
+        }));
         self.follow();
         info!("reloaded");
-        Ok(())
+        Ok(self.announce(changes, config.warnings))
     }
 
     /// Changes tunables of one gate or of all, or if any is wrong, nothing.
-    pub fn set(&mut self, name: Option<&str>, settings: &[(String, String)]) -> Result<()> {
+    pub fn set(
+        &mut self,
+        name: Option<&str>,
+        settings: &[(String, String)],
+    ) -> Result<Vec<String>> {
         let mut changed = Vec::new();
         for post in
             self.posts.iter_mut().filter(|post| name.is_none_or(|name| name == post.config.name()))
@@ -200,11 +228,31 @@ impl Supervisor {
             changed.push((post, config));
         }
         ensure!(!changed.is_empty(), "there is no such gate; `dbweir status` names them");
+        let mut changes = Vec::new();
         for (post, config) in changed {
-            info!(gate = config.name(), "set {settings:?}");
+            changes.extend(post.config.describe_changes_to(&config));
             post.configure(config, post.certificate.clone());
         }
-        Ok(())
+        Ok(self.announce(changes, Vec::new()))
+    }
+
+    /// Makes a change last, logs it, and gives the lines for whoever asked for it.
+    fn announce(&self, mut changes: Vec<String>, mut warnings: Vec<String>) -> Vec<String> {
+        // The off switch must work on a full disk too.
+        if let Err(error) = self.overrides.save(self.overrides()) {
+            warnings.push(format!("a restart will undo this: {error:#}"));
+        }
+        changes.iter().for_each(|change| info!("{change}"));
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        if changes.is_empty() {
+            changes.push("No setting has changed.".into());
+        }
+        changes.extend(warnings.iter().map(|warning| format!("warning: {warning}")));
+        changes
+    }
+
+    fn overrides(&self) -> Vec<Override> {
+        self.posts.iter().flat_map(Post::overrides).collect()
     }
 
     /// Whether every gate's grant thread is at work.
@@ -221,7 +269,9 @@ impl Supervisor {
     pub fn snapshot(&self) -> Snapshot {
         Snapshot {
             version: env!("CARGO_PKG_VERSION").into(),
+            started_at: humantime::format_rfc3339_seconds(self.started_at).to_string(),
             gates: self.posts.iter().map(Post::snapshot).collect(),
+            overrides: self.overrides(),
         }
     }
 

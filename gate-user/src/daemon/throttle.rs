@@ -111,9 +111,8 @@ impl Throttle {
     }
 
     fn keep_only(&mut self, paths: &[&Path]) -> Result<()> {
-        for (path, _) in self.cgroups.extract_if(.., |path, _| !paths.contains(&path.as_path())) {
-            self.caps.lock().unwrap().quotas.release(&self.mounts.knob(&path), self.port)?;
-        }
+        let dropped = self.cgroups.extract_if(.., |path, _| !paths.contains(&path.as_path()));
+        Vec::from_iter(dropped).iter().try_for_each(|(path, _)| self.release(path))?;
         paths.iter().for_each(|&path| _ = self.cgroups.entry(path.into()).or_default());
         Ok(())
     }
@@ -145,13 +144,18 @@ impl Throttle {
             .filter(|&active| active)
             .count();
         let each = self.share.get() * cpus / active.max(1) as f64;
-        let existing = self.cgroups.iter().filter(|(_, usage)| usage.total.is_some());
-        let results: Vec<_> = existing
-            .map(|(path, _)| {
-                self.limit(path, each).with_context(|| format!("no quota on {path:?}"))
+        let results: Vec<_> = (self.cgroups.iter())
+            .map(|(path, usage)| match usage.total {
+                Some(_) => self.limit(path, each).with_context(|| format!("no quota on {path:?}")),
+                // Its job has ended, or has yet to begin.
+                None => self.release(path),
             })
             .collect();
         results.into_iter().collect()
+    }
+
+    fn release(&self, path: &Path) -> Result<()> {
+        self.caps.lock().unwrap().quotas.release(&self.mounts.knob(path), self.port)
     }
 
     fn limit(&self, path: &Path, cpus: f64) -> Result<()> {

@@ -6,6 +6,7 @@ pub mod cgroup;
 pub mod classes;
 pub mod clock;
 mod conntrack;
+mod cpu_controller;
 pub mod discover;
 pub mod hooks;
 pub mod libssl;

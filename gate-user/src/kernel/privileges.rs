@@ -5,7 +5,10 @@ use std::fs;
 use anyhow::{Result, ensure};
 use nix::{
     libc,
-    sys::resource::{Resource, getrlimit, setrlimit},
+    sys::{
+        prctl,
+        resource::{Resource, getrlimit, setrlimit},
+    },
     unistd::{getpid, getsid},
 };
 use procfs::process::Process;
@@ -20,11 +23,33 @@ const CAPABILITIES: [(&str, u32); 6] = [
     ("CAP_DAC_READ_SEARCH", 2),
 ];
 
-/// Whether containers can be entered and libraries probed, and whether threads can run first.
-pub fn optional() -> Result<[bool; 2]> {
-    const CAP_SYS_ADMIN_AND_NICE: [u32; 2] = [21, 23];
+/// A capability that the daemon can do without.
+pub struct Optional {
+    pub name: &'static str,
+    bit: u32,
+    /// What happens without it.
+    pub loss: &'static str,
+}
+
+const OPTIONAL: [Optional; 4] = [
+    Optional {
+        name: "CAP_SYS_ADMIN",
+        bit: 21,
+        loss: "the server cannot be probed, and containers are not found",
+    },
+    Optional {
+        name: "CAP_SYS_NICE",
+        bit: 23,
+        loss: "a busy database can starve the daemon, and nothing yields",
+    },
+    Optional { name: "CAP_DAC_OVERRIDE", bit: 1, loss: "backends in autogroups cannot yield" },
+    Optional { name: "CAP_KILL", bit: 5, loss: "running statements cannot be cancelled" },
+];
+
+/// Those of the optional capabilities that the process lacks.
+pub fn lacking() -> Result<impl Iterator<Item = Optional>> {
     let effective = Process::myself()?.status()?.capeff;
-    Ok(CAP_SYS_ADMIN_AND_NICE.map(|bit| effective >> bit & 1 == 1))
+    Ok(OPTIONAL.into_iter().filter(move |optional| effective >> optional.bit & 1 == 0))
 }
 
 pub fn check() -> Result<()> {
@@ -40,6 +65,11 @@ pub fn check() -> Result<()> {
         missing.join(", ")
     );
     Ok(())
+}
+
+/// A core dump would hold SQL and the TLS key, and `RLIMIT_CORE` does not stop one that is piped.
+pub fn forbid_core_dumps() -> Result<()> {
+    Ok(prctl::set_dumpable(false)?)
 }
 
 /// Each client that is being refused takes a descriptor.
@@ -71,7 +101,7 @@ pub fn schedule(urgency: Urgency) -> bool {
     }
 }
 
-/// The next best to real time. A session that is somebody else's is left alone.
+/// For the threads that are not real-time. A session that is somebody else's is left alone.
 pub fn raise_session() {
     if getsid(None) == Ok(getpid()) {
         // It is refused without leave to be less nice, and then nothing more can be done.

@@ -3,12 +3,14 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::{ErrorKind, Write},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+
+use super::cpu_controller::CpuController;
+use crate::state_file::StateFile;
 
 /// Each quota that the daemon writes ends in these microseconds. So it knows, even after a crash,
 /// when the operator has set another.
@@ -75,7 +77,8 @@ fn is_signed(quota: Quota) -> bool {
 
 /// The quotas of all gates. Dropping it restores them.
 pub struct Quotas {
-    journal: PathBuf,
+    journal: StateFile<Vec<(Knob, Quota)>>,
+    controller: CpuController,
     originals: BTreeMap<Knob, Quota>,
     /// By port. A cgroup that is elastic in two gates gets the lesser.
     wishes: BTreeMap<(Knob, u16), f64>,
@@ -84,22 +87,22 @@ pub struct Quotas {
 impl Quotas {
     /// Restores what a crashed daemon with this control socket has left.
     pub fn recover(control_socket: &Path) -> Result<Self> {
-        let journal = control_socket.with_added_extension("quotas");
-        let context = || format!("cannot restore the quotas in {}", journal.display());
-        let left: Vec<(Knob, Quota)> = match fs::read(&journal) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            bytes => serde_json::from_slice(&bytes.with_context(context)?).with_context(context)?,
-        };
-        left.iter()
-            .try_for_each(|(knob, original)| knob.restore(*original))
-            .with_context(context)?;
-        let quotas = Self { journal, originals: BTreeMap::new(), wishes: BTreeMap::new() };
+        let journal = StateFile::<Vec<(Knob, Quota)>>::beside(control_socket, "quotas");
+        for (knob, original) in journal.read()?.unwrap_or_default() {
+            knob.restore(original).context("cannot restore a quota")?;
+        }
+        let controller = CpuController::recover(control_socket)?;
+        let mut quotas =
+            Self { journal, controller, originals: BTreeMap::new(), wishes: BTreeMap::new() };
         quotas.save()?;
         Ok(quotas)
     }
 
     /// Limits a cgroup to so many CPUs, or to the operator's quota if that is tighter.
     pub fn limit(&mut self, knob: &Knob, port: u16, cpus: f64) -> Result<()> {
+        if let Knob::V2(dir) = knob {
+            self.controller.enable_for(dir)?;
+        }
         let (current, period) = knob.read()?;
         self.wishes.insert((knob.clone(), port), cpus);
         let known = self.originals.get(knob).copied();
@@ -132,17 +135,11 @@ impl Quotas {
         self.wishes.range((knob.clone(), 0)..=(knob.clone(), u16::MAX)).map(|(_, &cpus)| cpus)
     }
 
-    fn save(&self) -> Result<()> {
-        let save = || {
-            if self.originals.is_empty() {
-                return if self.journal.exists() { fs::remove_file(&self.journal) } else { Ok(()) };
-            }
-            let mut file =
-                tempfile::NamedTempFile::new_in(self.journal.parent().unwrap_or(Path::new(".")))?;
-            file.write_all(&serde_json::to_vec(&Vec::from_iter(&self.originals))?)?;
-            Ok(file.persist(&self.journal).map(drop)?)
-        };
-        save().with_context(|| format!("cannot write {}", self.journal.display()))
+    /// Brings the journal up to date, and gives up the controller where no quota needs it.
+    fn save(&mut self) -> Result<()> {
+        let originals = Vec::from_iter(self.originals.clone());
+        self.journal.write(Some(&originals).filter(|originals| !originals.is_empty()))?;
+        self.controller.keep_for(&Vec::from_iter(self.originals.keys().map(Knob::dir)))
     }
 }
 
@@ -218,6 +215,16 @@ mod tests {
         assert_eq!(fixture.get(), "25007");
         quotas.release(&fixture.knob, 1).unwrap();
         assert_eq!(fixture.get(), "-1");
+    }
+
+    #[test]
+    fn a_journal_of_the_first_format_is_read() {
+        let fixture = Fixture::new();
+        fixture.set("50007");
+        let journal = format!("[[{{\"V1\":{:?}}},20000]]", fixture.dir.path());
+        fs::write(fixture.dir.path().join("control.sock.quotas"), journal).unwrap();
+        fixture.quotas();
+        assert_eq!(fixture.get(), "20000");
     }
 
     #[test]

@@ -70,8 +70,10 @@ fn lintian_finds_no_errors() -> Result<()> {
 #[test]
 fn systemd_accepts_the_unit() -> Result<()> {
     let files = Unpacked::new()?;
-    // It checks that the programs and the man page exist, so it is shown the unpacked ones.
     let unit = fs::read_to_string(files.path(UNIT))?;
+    // Any such setting turns on the cpu controller for every service beside this one.
+    assert!(!unit.lines().any(|line| line.starts_with("CPU") || line.starts_with("Delegate")));
+    // It checks that the programs and the man page exist, so it is shown the unpacked ones.
     let unit = unit.replace(&format!("=/{BINARY}"), &format!("={}", files.path(BINARY).display()));
     fs::write(files.path(UNIT), unit)?;
     let mut verify = Command::new("systemd-analyze");

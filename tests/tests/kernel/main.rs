@@ -7,6 +7,7 @@
 #[path = "../gate/support.rs"]
 mod support;
 mod time_wait;
+mod whole_host;
 
 use anyhow::Result;
 use lab::{
@@ -91,12 +92,12 @@ fn a_frozen_and_then_killed_daemon_fails_open() -> Result<()> {
 /// These programs load apart from the others, and the daemon would go on without them.
 #[test]
 #[ignore = "for a guest"]
-fn the_uprobe_the_tracepoints_the_tag_and_the_quota_work() -> Result<()> {
+fn the_uprobe_the_tracepoints_and_the_tag_work() -> Result<()> {
     let mut lab = Lab::encrypted(Version::Tls13)?;
-    let backup = lab.cgroup().child("backup").make_with_cpu_controller()?;
+    let backup = lab.cgroup().child("backup").make()?;
     let mut options = one_slot_and(backup.class("backup", "elastic = true"));
     options.arguments.push("--sched-source=tracepoints".into());
-    let mut gate = lab.gate_with(&options)?;
+    let gate = lab.gate_with(&options)?;
 
     // Under TLS, only the uprobe can tell that a request may be parked.
     paced_pool(&lab, &gate)?.stop()?;
@@ -109,10 +110,5 @@ fn the_uprobe_the_tracepoints_the_tag_and_the_quota_work() -> Result<()> {
         lab.tool("psql").env("PGSSLMODE", "disable").arg("-cSELECT").run()
     })?;
     assert_eq!(gate.status()?.class("backup")?.offered, 1);
-
-    wait::until("the quota is set", || Ok(backup.quota()?.is_some()))?;
-    gate.daemon.signal(Signal::SIGTERM)?;
-    gate.daemon.finish()?;
-    assert_eq!(backup.quota()?, None);
     Ok(())
 }

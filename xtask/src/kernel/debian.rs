@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::PathBuf, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lab::process::Run;
 
 use crate::setup;
@@ -15,8 +15,9 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// The current kernel of a series such as 6.1.
-    pub fn fetch(series: &str) -> Result<Self> {
+    /// The oldest and the newest kernel that apt offers of a series such as 6.1, or the one of a
+    /// release such as 6.1.0-47.
+    pub fn fetch_ends(series: &str) -> Result<Vec<Self>> {
         Self::fetch_as_listed(series).or_else(|error| {
             // Debian withdraws a kernel soon after the next one is out.
             eprintln!("{error:#}; updating the package lists, as root");
@@ -25,21 +26,23 @@ impl Kernel {
         })
     }
 
-    fn fetch_as_listed(series: &str) -> Result<Self> {
-        // Only the series that a Debian release began with has a name without a number.
-        let metapackages = Command::new("apt-cache")
-            .args(["depends", "linux-image-cloud-amd64"])
-            .arg(format!("linux-image-{series}-cloud-amd64"))
-            .run()?;
-        let release = release_among(&metapackages, series)
-            .with_context(|| format!("apt offers no Linux {series}; Debian 12 has 6.1 and 6.12"))?;
+    fn fetch_as_listed(series: &str) -> Result<Vec<Self>> {
+        // Metapackages have no third number.
+        let pattern = r"^linux-image-[0-9]+\.[0-9]+\.[0-9].*-cloud-amd64$";
+        let listed = Command::new("apt-cache").args(["search", "--names-only", pattern]).run()?;
+        let ends = ends_among(&listed, series);
+        ensure!(!ends.is_empty(), "apt offers no Linux {series}; Debian 12 has 6.1 and 6.12");
+        ends.into_iter().map(Self::fetch).collect()
+    }
+
+    fn fetch(release: &str) -> Result<Self> {
         let cache = env::current_exe()?.with_file_name("kernels");
         let kernel = Self { release: release.into(), root: cache.join(release) };
         if !kernel.root.exists() {
             eprintln!("Downloading Linux {release}");
             fs::create_dir_all(&cache)?;
             let scratch = tempfile::tempdir_in(cache)?;
-            let package = format!("linux-image-{release}-unsigned");
+            let package = format!("linux-image-{release}");
             Command::new("apt-get").args(["download", &package]).current_dir(&scratch).run()?;
             let deb = fs::read_dir(&scratch)?.next().context("apt downloaded nothing")??.path();
             let unpacked = scratch.path().join("root");
@@ -62,9 +65,21 @@ impl Kernel {
     }
 }
 
-fn release_among<'t>(dependencies: &'t str, series: &str) -> Option<&'t str> {
-    let releases = dependencies.lines().filter_map(|line| line.split_once("Depends: linux-image-"));
-    releases.map(|(_, release)| release).find(|release| release.starts_with(&format!("{series}.")))
+/// The oldest release of a series, and the newest if that is another.
+fn ends_among<'t>(packages: &'t str, series: &str) -> Vec<&'t str> {
+    let numbers = |release: &str| {
+        let words = release.split(|letter: char| !letter.is_ascii_digit());
+        Vec::from_iter(words.filter_map(|word| word.parse::<u32>().ok()))
+    };
+    let names = packages.lines().filter_map(|line| line.split(' ').next());
+    let releases = names.filter_map(|name| name.strip_prefix("linux-image-"));
+    let mut releases =
+        Vec::from_iter(releases.filter(|it| numbers(it).starts_with(&numbers(series))));
+    releases.sort_by_key(|release| numbers(release));
+    let mut ends =
+        Vec::from_iter([releases.first(), releases.last()].into_iter().flatten().copied());
+    ends.dedup();
+    ends
 }
 
 #[cfg(test)]
@@ -72,11 +87,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_series_is_not_mistaken_for_a_longer_one() {
-        let listed = "linux-image-6.12-cloud-amd64\n  Depends: linux-image-6.12.9-cloud-amd64\n\
-                      linux-image-cloud-amd64\n  Depends: linux-image-6.1.0-9-cloud-amd64\n";
-        assert_eq!(release_among(listed, "6.1"), Some("6.1.0-9-cloud-amd64"));
-        assert_eq!(release_among(listed, "6.12"), Some("6.12.9-cloud-amd64"));
-        assert_eq!(release_among(listed, "5.10"), None);
+    fn releases_are_ordered_by_number_within_their_series() {
+        let listed = "linux-image-6.1.0-10-cloud - Linux\nlinux-image-6.12.9-cloud - Linux\n\
+                      linux-image-6.1.0-100-cloud - Linux\nlinux-image-6.1.0-9-cloud - Linux\n";
+        assert_eq!(ends_among(listed, "6.1"), ["6.1.0-9-cloud", "6.1.0-100-cloud"]);
+        assert_eq!(ends_among(listed, "6.1.0-10"), ["6.1.0-10-cloud"]);
+        assert_eq!(ends_among(listed, "5.10"), [""; 0]);
     }
 }

@@ -19,7 +19,7 @@ use super::debian::Kernel;
 use crate::setup;
 
 /// Those that busybox lacks, or has too little of.
-const PROGRAMS: [&str; 6] = ["ip", "ldd", "openssl", "setarch", "setpriv", "unshare"];
+const PROGRAMS: [&str; 5] = ["ip", "ldd", "openssl", "setpriv", "unshare"];
 
 /// In the order in which they must be loaded.
 const MODULES: [&str; 3] = ["inet_diag", "tcp_diag", "veth"];
@@ -27,22 +27,21 @@ const MODULES: [&str; 3] = ["inet_diag", "tcp_diag", "veth"];
 /// The real one would take most of a guest's time, so this hands out the cluster that the host made.
 const INITDB: &str = "#!/bin/sh\nfor data; do :; done\nexec cp -a /cluster/. \"$data\"\n";
 
-pub fn build(kernels: &[Kernel], binary: &Path, tests: &Path) -> Result<NamedTempFile> {
+/// With no tests, the guest runs `dbweir doctor`.
+pub fn build(kernels: &[Kernel], binary: &Path, tests: Option<&Path>) -> Result<NamedTempFile> {
     let root = Root(tempfile::tempdir()?);
     fs::set_permissions(&root.0, Permissions::from_mode(0o755))?;
     root.write("/init", include_str!("init.sh"))?;
     root.write("/etc/passwd", "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n")?;
     root.install(binary, "/usr/bin/dbweir")?;
-    root.install(tests, "/usr/bin/tests")?;
-    for (dir, names) in [("/bin", &["busybox", "bash"][..]), ("/usr/bin", &PROGRAMS)] {
-        for name in names {
-            let program =
-                setup::find_program(name).with_context(|| format!("{name} is missing"))?;
-            root.install(&program, Path::new(dir).join(name))?;
-        }
+    root.install_programs("/bin", &["busybox"])?;
+    if let Some(tests) = tests {
+        root.install(tests, "/usr/bin/tests")?;
+        root.install_programs("/bin", &["bash"])?;
+        root.install_programs("/usr/bin", &PROGRAMS)?;
+        root.mirror("/usr/lib/ssl/openssl.cnf")?;
+        root.add_postgres()?;
     }
-    root.mirror("/usr/lib/ssl/openssl.cnf")?;
-    root.add_postgres()?;
     for kernel in kernels {
         for (order, name) in MODULES.iter().enumerate() {
             let module = kernel.module(name)?;
@@ -96,6 +95,14 @@ impl Root {
             }
         }
         Ok(())
+    }
+
+    fn install_programs(&self, dir: &str, names: &[&str]) -> Result<()> {
+        names.iter().try_for_each(|name| {
+            let program =
+                setup::find_program(name).with_context(|| format!("{name} is missing"))?;
+            self.install(&program, Path::new(dir).join(name))
+        })
     }
 
     fn add_postgres(&self) -> Result<()> {

@@ -1,14 +1,16 @@
 //! The daemon as a service: what it tells its manager, and who may command it.
 
 use std::{
-    fs,
+    fs, io,
     os::unix::{fs::PermissionsExt, net::UnixDatagram},
+    process::Command,
 };
 
 use anyhow::Result;
 use lab::{
     Lab,
-    gate::GateOptions,
+    gate::{GateOptions, binary},
+    hosts::class,
     wait::{self, HANG},
 };
 
@@ -44,5 +46,36 @@ fn another_user_may_not_command_it() -> Result<()> {
         assert_refused(&mut command, &["control.sock", "root", "group"])?;
     }
     assert_eq!(gate.status()?.mode, "enforce");
+    Ok(())
+}
+
+#[test]
+fn a_shadowed_class_is_a_warning_in_check_and_in_the_journal() -> Result<()> {
+    let lab = Lab::start()?;
+    let settings =
+        class("app", "from = [\"192.0.2.0/24\"]") + &class("ops", "from = [\"192.0.2.7\"]");
+    let wrapper = vec!["JOURNAL_STREAM=1:1".into()];
+    let gate = lab.gate_with(&GateOptions { settings, wrapper, ..Default::default() })?;
+    let (log, warning) = (gate.daemon.log(), "class \"ops\" matches nobody");
+    assert!(log.lines().any(|line| line.starts_with("<4>") && line.contains(warning)), "{log}");
+    assert!(log.lines().any(|line| line.starts_with("<6>")), "{log}");
+
+    let check = Command::new(binary()?).arg("check").arg(lab.dir().join("dbweir.toml")).output()?;
+    assert!(
+        check.status.success() && str::from_utf8(&check.stderr)?.contains(warning),
+        "{check:?}"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    for words in [&["status"][..], &["status", "--json"], &["set", "limit=9"]] {
+        let (_, writer) = io::pipe()?;
+        let output = gate.command(words[0])?.args(&words[1..]).stdout(writer).output()?;
+        assert!(output.status.success() && output.stderr.is_empty(), "{words:?}: {output:?}");
+    }
     Ok(())
 }

@@ -1,7 +1,12 @@
 //! `dbweir set` changes a running gate, wholly or not at all.
 
 use anyhow::Result;
-use lab::{Lab, gate::Gate, wait};
+use lab::{
+    Lab,
+    gate::{Gate, GateOptions},
+    process::{Run, Signal},
+    wait,
+};
 
 use super::{OTHER_PORT, assert_refused, attached, main_gate, other_server, plain_gate, set};
 use crate::support::weather_a_storm;
@@ -55,5 +60,41 @@ fn a_mistake_changes_nothing() -> Result<()> {
     assert_refused(gate.command("set")?.args(["mode=observe", "limit=0"]), &["limit"])?;
     let status = gate.status()?;
     assert_eq!((&*status.mode, status.limit), ("enforce", 5));
+    Ok(())
+}
+
+#[test]
+fn the_off_switch_outlasts_crashes_and_restarts_until_a_reload() -> Result<()> {
+    let lab = Lab::start()?;
+    let mut gate = attached(&lab, &main_gate(""))?;
+    let said = gate.command("set")?.arg("mode=observe").run()?;
+    assert_eq!(said, "main: mode is now observe (was enforce)\n");
+    let restart = |mut gate: Gate, signal| {
+        gate.daemon.signal(signal)?;
+        gate.daemon.wait()?;
+        attached(&lab, &main_gate(""))
+    };
+    for signal in [Signal::SIGKILL, Signal::SIGTERM] {
+        gate = restart(gate, signal)?;
+        assert_eq!(gate.status()?.mode, "observe");
+        let status = gate.command("status")?.run()?;
+        assert!(status.contains("mode=observe in place of enforce"), "{status}");
+    }
+    assert_eq!(gate.command("reload")?.run()?, "main: mode is now enforce (was observe)\n");
+    gate = restart(gate, Signal::SIGKILL)?;
+    assert_eq!(gate.status()?.mode, "enforce");
+    assert!(!gate.command("status")?.run()?.contains("override"));
+    assert_eq!(gate.command("reload")?.run()?, "No setting has changed.\n");
+    Ok(())
+}
+
+#[test]
+fn the_off_switch_works_even_if_it_cannot_be_saved() -> Result<()> {
+    let lab = Lab::start()?;
+    let wrapper = vec![format!("STATE_DIRECTORY={}", lab.dir().join("missing").display())];
+    let gate = lab.gate_with(&GateOptions { wrapper, ..Default::default() })?;
+    let said = gate.command("set")?.arg("mode=observe").run()?;
+    assert!(said.contains("warning: a restart will undo this"), "{said}");
+    assert_eq!(gate.status()?.mode, "observe");
     Ok(())
 }
