@@ -22,6 +22,9 @@ use crate::{
     },
 };
 
+/// The verifier knows the port, and would judge the programs otherwise for one that no server has.
+const TRIAL_PORT: u16 = 5432;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Look only at the server on this port [default: every known server]
@@ -100,7 +103,7 @@ fn kernel(findings: &mut Findings) {
         && [MapType::RingBuf, MapType::SkStorage]
             .iter()
             .all(|kind| kind.is_supported().unwrap_or(false));
-    let hooks = has_features.then(|| Hooks::load(0)).context(
+    let hooks = has_features.then(|| Hooks::load(TRIAL_PORT)).context(
         "this kernel lacks cgroup eBPF or sk_lookup; use a distribution's Linux 6.1 or later",
     );
     if let Some((mut hooks, maps)) = findings.need(&good, hooks.flatten()) {

@@ -42,7 +42,7 @@ enum Command {
     Top(top::Args),
     /// Change tunables until the next reload, even across restarts; `set mode=observe` is the off switch
     Set {
-        /// Of mode, limit, target, drop_mode, grace_count and newest_first
+        /// Of mode, refuse, limit, target, drop_mode, grace_count and newest_first
         #[arg(required = true, value_name = "KEY=VALUE")]
         settings: Vec<String>,
         /// The gate to change [default: all]

@@ -58,6 +58,7 @@ impl GateConfig {
         };
         vec![
             ("mode", word(policy.mode)),
+            ("refuse", word(self.refuse())),
             ("limit", limit),
             ("target", humantime::format_duration(policy.target).to_string()),
             ("drop_mode", word(policy.drop_mode)),

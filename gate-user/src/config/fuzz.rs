@@ -11,13 +11,13 @@ use crate::{admission::Limit, daemon::control::Request};
 const GATE: &str = "[[gate]]\nname = \"a\"\nport = 1\n";
 const CLASS: &str = "[[gate.class]]\nname = \"b\"\nfrom = [\"::1\"]\n";
 
-const TUNABLES: &str = "mode|limit|target|drop_mode|grace_count|newest_first";
+const TUNABLES: &str = "mode|refuse|limit|target|drop_mode|grace_count|newest_first";
 
 /// As it is written in a file. Many are right for some key, and many nearly so.
 fn value() -> impl Strategy<Value = String> {
     prop_oneof![
         "-?[0-9]{1,5}|[0-9]{17,21}|true|false|nan|1e99|\\[\\]|\\{\\}|1979-05-27",
-        "\"(auto|observe|enforce|off|postgres|patient|bypass|)\"",
+        "\"(auto|statements|observe|enforce|off|postgres|patient|bypass|)\"",
         "\"([0-9]{1,3}(\\.[0-9]{1,20})?|[0-9]{18,20})(ns|us|ms|s|y)( [0-9]{1,10}(ns|ms))?\"",
         "\\[\"[0-9a-f:./]{0,12}\"\\]",
         any::<String>().prop_map(|text| toml::Value::from(text).to_string()),
@@ -42,7 +42,11 @@ fn file() -> impl Strategy<Value = String> {
         let line = (prop::string::string_regex(keys).unwrap(), value());
         vec(line.prop_map(|(key, value)| format!("{key} = {value}\n")), 0..2)
     };
-    (lines(TUNABLES), lines("protocol|tls_cert|tls_key"), lines("cgroups|priority|wait|elastic"))
+    (
+        lines(TUNABLES),
+        lines("protocol|tls_cert|tls_key"),
+        lines("cgroups|users|tags|shapes|refuse|priority|wait|elastic"),
+    )
         .prop_map(|(tunables, others, class)| {
             [GATE, &tunables.concat(), &others.concat(), CLASS, &class.concat()].concat()
         })

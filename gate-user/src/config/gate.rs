@@ -6,17 +6,19 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use gate_common::{abi::MOST_MATCHES, origin::CLASSES, wire::Protocol};
+use gate_common::{abi::MOST_MATCHES, origin::CLASSES, shape::ShapeId, wire::Protocol};
 use ipnet::Ipv6Net;
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::Spanned;
 
-use super::{Mistake, in_plain_words, printable, values::*};
+use super::{Mistake, Refuse, in_plain_words, printable, values::*};
 use crate::admission::{DropMode, Limit, Mode, Policy, Priority, Wait};
 
 /// The class of those whom no other matches.
 pub const DEFAULT_CLASS: &str = "default";
 const MOST_CGROUPS: usize = 256;
+/// Of users, databases, applications, tags and shapes together. Each sample is compared with all.
+const MAX_NAMES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,6 +27,7 @@ pub struct GateConfig {
     pub(super) port: Spanned<Port>,
     protocol: Option<ProtocolName>,
     mode: Option<Mode>,
+    refuse: Option<Refuse>,
     limit: Option<Limit>,
     target: Option<Target>,
     drop_mode: Option<DropMode>,
@@ -44,6 +47,17 @@ pub struct ClassConfig {
     from: Vec<Network>,
     #[serde(default)]
     cgroups: Vec<CgroupPath>,
+    #[serde(default)]
+    users: Vec<ServerName>,
+    #[serde(default)]
+    databases: Vec<ServerName>,
+    #[serde(default)]
+    applications: Vec<ServerName>,
+    #[serde(default)]
+    tags: Vec<CommentTag>,
+    #[serde(default)]
+    shapes: Vec<ShapeName>,
+    refuse: Option<Refuse>,
     #[serde(default)]
     pub priority: Priority,
     #[serde(default)]
@@ -84,6 +98,20 @@ impl GateConfig {
         }
     }
 
+    /// For the default class, and for those that do not say.
+    pub fn refuse(&self) -> Refuse {
+        self.refuse.unwrap_or_default()
+    }
+
+    /// The statements of a bypass or a patient class are never refused.
+    pub fn refuse_in(&self, class: &ClassConfig) -> Refuse {
+        if class.is_never_refused() {
+            Refuse::Connections
+        } else {
+            class.refuse.unwrap_or(self.refuse())
+        }
+    }
+
     /// Changes one tunable, whose value is written as in the file, or without its quotes.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         fn parse<T: DeserializeOwned>(key: &str, value: &str) -> Result<Option<T>> {
@@ -94,13 +122,14 @@ impl GateConfig {
         }
         match key {
             "mode" => self.mode = parse(key, value)?,
+            "refuse" => self.refuse = parse(key, value)?,
             "limit" => self.limit = parse(key, value)?,
             "target" => self.target = parse(key, value)?,
             "drop_mode" => self.drop_mode = parse(key, value)?,
             "grace_count" => self.grace_count = parse(key, value)?,
             "newest_first" => self.newest_first = parse(key, value)?,
             _ => bail!(
-                "cannot set {key:?}; the keys are mode, limit, target, drop_mode, grace_count and newest_first"
+                "cannot set {key:?}; the keys are mode, refuse, limit, target, drop_mode, grace_count and newest_first"
             ),
         }
         Ok(())
@@ -115,19 +144,38 @@ impl GateConfig {
         Some((self.tls_cert.as_ref()?.get_ref(), self.tls_key.as_ref()?.get_ref()))
     }
 
+    /// Settings that do nothing for this gate's protocol.
+    pub(super) fn unusable(&self) -> Option<Mistake> {
+        let protocol = self.protocol().filter(|&protocol| protocol != Protocol::Postgres)?;
+        let needs_statements = |class: &ClassConfig| {
+            class.names().next().is_some() || self.refuse_in(class) == Refuse::Statements
+        };
+        let message = format!(
+            "`refuse`, `users`, `databases`, `applications`, `tags` and `shapes` work only for postgres, not for {}",
+            protocol.facts().name
+        );
+        (self.refuse() == Refuse::Statements || self.classes.iter().any(needs_statements))
+            .then(|| Mistake::at(&self.name, message))
+    }
+
     pub(super) fn check(&self) -> Result<(), Mistake> {
         if let (Some(alone), None) | (None, Some(alone)) = (&self.tls_cert, &self.tls_key) {
             return Err(Mistake::at(alone, "tls_cert and tls_key go together; set both".into()));
         }
-        let (mut networks, mut cgroups) = (0, 0);
+        let (mut networks, mut cgroups, mut names) = (0, 0, 0);
         for (index, class) in self.classes.iter().enumerate() {
             (networks, cgroups) = (networks + class.from.len(), cgroups + class.cgroups.len());
+            names += class.names().count();
             let name = class.name();
             let message = if index + 1 >= CLASSES {
                 format!("a gate may have at most {} classes", CLASSES - 1)
             } else if networks > MOST_MATCHES as usize || cgroups > MOST_CGROUPS {
                 format!(
                     "a gate's classes may name at most {MOST_MATCHES} networks and {MOST_CGROUPS} cgroups"
+                )
+            } else if names > MAX_NAMES {
+                format!(
+                    "a gate's classes may name at most {MAX_NAMES} users, databases, applications, tags and shapes"
                 )
             } else if name == DEFAULT_CLASS {
                 format!(
@@ -136,7 +184,13 @@ impl GateConfig {
             } else if self.classes[..index].iter().any(|earlier| earlier.name() == name) {
                 format!("two classes are named \"{name}\"; rename one")
             } else if class.matchers() == 0 {
-                format!("class \"{name}\" matches nobody; give it `from` or `cgroups`")
+                format!(
+                    "class \"{name}\" matches nobody; give it `from`, `cgroups`, `users`, `databases`, `applications`, `tags` or `shapes`"
+                )
+            } else if class.refuse == Some(Refuse::Statements) && class.is_never_refused() {
+                format!(
+                    "class \"{name}\" is never refused, as its `wait` says; remove that or its `refuse`"
+                )
             } else if class.elastic && class.wait == Wait::Bypass {
                 format!("class \"{name}\" cannot be both elastic and bypass; choose one")
             } else {
@@ -154,7 +208,41 @@ impl ClassConfig {
     }
 
     pub(super) fn matchers(&self) -> usize {
-        self.from.len() + self.cgroups.len()
+        self.from.len() + self.cgroups.len() + self.names().count()
+    }
+
+    /// All that it matches after the login, each with its kind.
+    pub(super) fn names(&self) -> impl Iterator<Item = String> {
+        (self.users().map(|name| format!("user {name:?}")))
+            .chain(self.databases().map(|name| format!("database {name:?}")))
+            .chain(self.applications().map(|name| format!("application {name:?}")))
+            .chain(self.tags().map(|tag| format!("tag {tag:?}")))
+            .chain(self.shapes().map(|shape| format!("shape {shape}")))
+    }
+
+    fn is_never_refused(&self) -> bool {
+        matches!(self.wait, Wait::Bypass | Wait::Patient)
+    }
+
+    pub fn users(&self) -> impl Iterator<Item = &str> {
+        self.users.iter().map(|name| name.0.as_str())
+    }
+
+    pub fn databases(&self) -> impl Iterator<Item = &str> {
+        self.databases.iter().map(|name| name.0.as_str())
+    }
+
+    pub fn applications(&self) -> impl Iterator<Item = &str> {
+        self.applications.iter().map(|name| name.0.as_str())
+    }
+
+    /// Each is `key=value`, with no quotes and no URL encoding.
+    pub fn tags(&self) -> impl Iterator<Item = &str> {
+        self.tags.iter().map(|tag| tag.0.as_str())
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = ShapeId> {
+        self.shapes.iter().map(|shape| shape.0)
     }
 
     pub fn networks(&self) -> impl Iterator<Item = Ipv6Net> {

@@ -21,7 +21,7 @@ use toml::Spanned;
 pub use self::{
     changes::Change,
     gate::{DEFAULT_CLASS, GateConfig},
-    values::listen_address,
+    values::{Refuse, listen_address},
 };
 
 pub const CONTROL_SOCKET: &str = "/run/dbweir/control.sock";
@@ -77,7 +77,9 @@ impl Config {
             format!("{}, line {line}: {}", path.display(), printable(&mistake.message))
         };
         let mut config = Self::parse(&text).map_err(|mistake| anyhow!(locate(mistake)))?;
-        config.warnings = config.gates.iter().flat_map(shadows::find).map(locate).collect();
+        let doubts =
+            config.gates.iter().flat_map(|gate| shadows::find(gate).chain(gate.unusable()));
+        config.warnings = doubts.map(locate).collect();
         Ok(config)
     }
 

@@ -1,5 +1,7 @@
 //! Finds what a class names in vain, because a client belongs to the first class that matches.
 
+use std::collections::HashSet;
+
 use ipnet::Ipv6Net;
 
 use super::{GateConfig, Mistake, gate::ClassConfig, values::Network};
@@ -31,5 +33,7 @@ fn shadowed(class: &ClassConfig, earlier: &[ClassConfig]) -> Vec<String> {
         earlier.iter().flat_map(ClassConfig::cgroups).any(|above| cgroup.starts_with(above))
     });
     let networks = networks.map(|network| Network(network).to_string());
-    networks.chain(cgroups.map(|path| path.display().to_string())).collect()
+    let named = HashSet::<_>::from_iter(earlier.iter().flat_map(ClassConfig::names));
+    let names = class.names().filter(|name| named.contains(name));
+    networks.chain(cgroups.map(|path| path.display().to_string())).chain(names).collect()
 }

@@ -57,6 +57,13 @@ fn mistakes_in_a_class_name_their_line_and_cause() {
         ("", "line 5: class \"c\" matches nobody"),
         ("from = [\"10.0.0/8\"]", "line 6: \"10.0.0/8\" is not an address"),
         ("cgroups = [\"a/../..\"]", "line 6: \"a/../..\" must be a path below the cgroup root"),
+        ("shapes = ['select 1']", "line 6: a shape is 8 hex digits"),
+        ("tags = ['export']", "line 6: \"export\" is not a tag"),
+        (&format!("users = ['{}']", "é".repeat(32)), "line 6: the server cuts names to 63 bytes"),
+        (
+            "users = ['a']\nwait = 'patient'\nrefuse = 'statements'",
+            "line 5: class \"c\" is never refused",
+        ),
         ("priority = 101", "line 6: priority must be from 0 to 100"),
         (
             "from = [\"::1\"]\nwait = \"bypass\"\nelastic = true",
@@ -136,6 +143,7 @@ fn a_shadowed_class_is_warned_of() {
     assert_eq!(with_classes(&["cgroups = ['a/b']", "cgroups = ['a/bc', 'a']"]).warnings, [""; 0]);
     for (matchers, expected) in [
         (&["from = ['10.0.0.0/9']", "from = ['10.128.0.0/9']", wide][..], "nobody, because \"c1\""),
+        (&["users = ['a']", "users = ['a']\ndatabases = ['a']"], "never gets user \"a\", because"),
         (&["from = ['::/0']", narrow], "matches nobody"),
         (&["cgroups = ['a']", "cgroups = ['a/b', 'c']"], "never gets a/b, because \"c0\""),
     ] {
@@ -163,4 +171,33 @@ fn changes_are_told_and_can_be_set_again() {
     let mut again = old.clone();
     old.changes_to(&new).for_each(|change| again.set(change.key, &change.new).unwrap());
     assert_eq!(again.policy(), new.policy());
+}
+
+#[test]
+fn names_tags_and_shapes_are_read_as_people_write_them() {
+    let config =
+        with_classes(&["users = ['Отчёты']\ntags = [\"route='/a=b'\"]\nshapes = ['5F2C81D0']"]);
+    let names = Vec::from_iter(config.gates[0].classes[0].names());
+    assert_eq!(names, ["user \"Отчёты\"", "tag \"route=/a=b\"", "shape 5f2c81d0"]);
+}
+
+#[test]
+fn a_class_refuses_as_its_gate_does_unless_it_says_otherwise() {
+    use Refuse::{Connections, Statements};
+    let settings = ["", "refuse = 'statements'", "refuse = 'connections'", "wait = 'bypass'"];
+    let classes = settings.map(|setting| format!("users = ['a']\n{setting}"));
+    let mut gate = with_classes(&classes.each_ref().map(String::as_str)).gates.remove(0);
+    let all = |gate: &GateConfig| Vec::from_iter(gate.classes.iter().map(|it| gate.refuse_in(it)));
+    assert_eq!(all(&gate), [Connections, Statements, Connections, Connections]);
+    gate.set("refuse", "statements").unwrap();
+    assert_eq!(all(&gate), [Statements, Statements, Connections, Connections]);
+}
+
+#[test]
+fn settings_for_statements_are_warned_of_under_another_protocol() {
+    for (protocol, warnings) in [("postgres", 0), ("redis", 1)] {
+        let gate =
+            format!("[[gate]]\nname='a'\nport=1\nprotocol='{protocol}'\nrefuse='statements'");
+        assert_eq!(load(gate).unwrap().warnings.len(), warnings);
+    }
 }

@@ -8,14 +8,40 @@ use std::{
     time::Duration,
 };
 
-use gate_common::wire::Protocol;
+use gate_common::{shape::ShapeId, wire::Protocol};
 use ipnet::{IpNet, Ipv6Net};
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::admission::Limit;
 
 const LONGEST_NAME: usize = 64;
 const HIGHEST_LIMIT: u32 = 8192;
+/// PostgreSQL cuts a name to this many bytes, so a longer one would never match.
+const MAX_SERVER_NAME: usize = 63;
+
+/// What the gate may turn away under overload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Refuse {
+    #[default]
+    Connections,
+    /// As well as connections.
+    Statements,
+}
+
+/// The name of a user, a database or an application.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ServerName(pub String);
+
+/// A `key=value` of a sqlcommenter comment, with no quotes and no URL encoding.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CommentTag(pub String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ShapeName(pub ShapeId);
 
 /// Text in any script that is safe in a label, a log line and a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -61,6 +87,45 @@ impl TryFrom<String> for Name {
             ));
         }
         Ok(Self(name))
+    }
+}
+
+impl TryFrom<String> for ServerName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name.len() > MAX_SERVER_NAME {
+            return Err(format!(
+                "the server cuts names to {MAX_SERVER_NAME} bytes; write {name:?} as `dbweir top` shows it"
+            ));
+        }
+        Ok(Self(name))
+    }
+}
+
+impl TryFrom<String> for CommentTag {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // In a comment, the value is in quotes.
+        let pair =
+            text.split_once('=').map(|(key, value)| (key.trim(), value.trim().trim_matches('\'')));
+        match pair {
+            Some((key, value)) if !key.is_empty() => Ok(Self(format!("{key}={value}"))),
+            _ => Err(format!(
+                "{text:?} is not a tag; write a key and a value, as in \"route=/export\""
+            )),
+        }
+    }
+}
+
+impl TryFrom<String> for ShapeName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.trim().parse().map(Self).map_err(|_| {
+            format!("a shape is 8 hex digits, as `dbweir top` prints it, not {text:?}")
+        })
     }
 }
 
