@@ -46,6 +46,8 @@ fn build() -> Result<()> {
         .arg("--target-dir")
         .arg(&target)
         .env("RUSTC_BOOTSTRAP", "1")
+        // What the verifier is shown must not depend on the caller's settings.
+        .env("CARGO_INCREMENTAL", "0")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         // Set by `cargo clippy`, which checks the crate for the host already.
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
