@@ -42,15 +42,33 @@ impl Driver {
             Self::Jdbc => ("java", "WithHikari.java"),
             Self::NodePostgres => ("node", "with_pg.js"),
         };
-        let mut command = lab.client_program(interpreter);
-        command
-            .arg(tests().join("drivers").join(program))
-            .env("HOME", lab.dir())
-            .env("PGCLIENTENCODING", "UTF8")
-            .env("CLASSPATH", JARS.map(|name| jar(name).display().to_string()).join(":"))
-            .env("NODE_PATH", npm_prefix().join("node_modules"));
-        command
+        program_on(lab, &[interpreter], program)
     }
+
+    /// Its program in `tests/drivers/play`, which plays a plan of requests through its pool.
+    pub(crate) fn player(self, lab: &Lab) -> Option<Command> {
+        let (interpreter, program): (&[_], _) = match self {
+            Self::Psql => return None,
+            Self::Psycopg => (&[PYTHON, "-B"], "play/with_psycopg.py"),
+            Self::Asyncpg => (&[PYTHON, "-B"], "play/with_asyncpg.py"),
+            // The second compiler would take the clients' CPU in the middle of a measurement.
+            Self::Jdbc => (&["java", "-XX:TieredStopAtLevel=1"], "play/WithHikari.java"),
+            Self::NodePostgres => (&["node"], "play/with_pg.js"),
+        };
+        Some(program_on(lab, interpreter, program))
+    }
+}
+
+fn program_on(lab: &Lab, interpreter: &[&str], program: &str) -> Command {
+    let mut command = lab.client_program(interpreter[0]);
+    command
+        .args(&interpreter[1..])
+        .arg(tests().join("drivers").join(program))
+        .env("HOME", lab.dir())
+        .env("PGCLIENTENCODING", "UTF8")
+        .env("CLASSPATH", JARS.map(|name| jar(name).display().to_string()).join(":"))
+        .env("NODE_PATH", npm_prefix().join("node_modules"));
+    command
 }
 
 /// One of the Python programs for other servers. `SERVER` holds the address to reach.

@@ -63,13 +63,22 @@ pub fn run(
 
 /// Loops `script` on pooled connections for whole seconds, logins included.
 pub fn start(lab: &Lab, script: &Script, connections: usize, time: Duration) -> Result<Running> {
+    start_with(lab, &script.arguments(lab)?, connections, time)
+}
+
+pub(crate) fn start_with(
+    lab: &Lab,
+    arguments: &[String],
+    connections: usize,
+    time: Duration,
+) -> Result<Running> {
     let logs = tempfile::tempdir_in(lab.dir())?;
     let mut command = lab.tool("pgbench");
     command
         .current_dir(&logs)
         .args(["--log", &format!("--client={connections}")])
         .arg(format!("--time={}", time.as_secs()))
-        .args(script.arguments(lab)?);
+        .args(arguments);
     Ok(Running { thread: thread::spawn(move || command.run()), logs })
 }
 
@@ -99,21 +108,24 @@ impl Script {
     }
 }
 
-struct Transaction {
+pub(crate) struct Transaction {
     client: u64,
-    latency: Duration,
+    /// Its place among the scripts given.
+    pub script: usize,
+    pub latency: Duration,
     /// Since the epoch.
-    ended: Duration,
+    pub ended: Duration,
 }
 
 impl Transaction {
     fn parse(line: &str) -> Result<Self> {
         let fields = line.split(' ').map(str::parse).collect::<Result<Vec<u64>, _>>();
-        let Ok(&[client, _number, latency, _script, seconds, micros]) = fields.as_deref() else {
+        let Ok(&[client, _number, latency, script, seconds, micros, ..]) = fields.as_deref() else {
             bail!("pgbench logged a transaction that did not succeed: {line}");
         };
         Ok(Self {
             client,
+            script: script as usize,
             latency: Duration::from_micros(latency),
             ended: Duration::from_secs(seconds) + Duration::from_micros(micros),
         })
@@ -121,7 +133,7 @@ impl Transaction {
 }
 
 /// Transactions in the order in which they ended.
-pub struct Log(Vec<Transaction>);
+pub struct Log(pub(crate) Vec<Transaction>);
 
 impl Log {
     fn parse(text: &str) -> Result<Self> {

@@ -1,7 +1,6 @@
 //! Where an application's requests get their connections.
 
 use std::{
-    collections::VecDeque,
     io,
     sync::{Arc, Mutex},
 };
@@ -12,8 +11,11 @@ use tokio::{
     sync::{Semaphore, SemaphorePermit},
 };
 
-use super::Clients;
-use crate::wire::{Destination, Link};
+use super::{Clients, block_on};
+use crate::{
+    wait::HANG,
+    wire::{Destination, Link},
+};
 
 /// Clones share one pool, so several loads can queue for it.
 #[derive(Clone)]
@@ -24,8 +26,8 @@ struct Shared {
     destination: Destination,
     /// First come, first served.
     turns: Semaphore,
-    /// `None` where no connection is used twice.
-    idle: Option<Mutex<VecDeque<Link>>>,
+    /// `None` where no connection is used twice. As in most pools, the last one in is the first out.
+    idle: Option<Mutex<Vec<Link>>>,
 }
 
 impl Connections {
@@ -49,10 +51,20 @@ impl Connections {
         clients: &Clients,
         destination: Destination,
         size: usize,
-        idle: Option<Mutex<VecDeque<Link>>>,
+        idle: Option<Mutex<Vec<Link>>>,
     ) -> Self {
         let (runtime, turns) = (clients.handle().clone(), Semaphore::new(size));
         Self(Arc::new(Shared { runtime, destination, turns, idle }))
+    }
+
+    /// Runs `sql` once on each idle connection.
+    pub fn warm_up(self, sql: &str) -> Result<Self> {
+        if let Some(idle) = &self.0.idle {
+            for link in idle.lock().unwrap().iter_mut() {
+                block_on(self.runtime(), HANG, link.ask(sql))??;
+            }
+        }
+        Ok(self)
     }
 
     pub(super) fn runtime(&self) -> &Handle {
@@ -65,7 +77,7 @@ impl Connections {
     }
 
     pub(super) async fn take(&self) -> io::Result<Link> {
-        match self.0.idle.as_ref().and_then(|idle| idle.lock().unwrap().pop_front()) {
+        match self.0.idle.as_ref().and_then(|idle| idle.lock().unwrap().pop()) {
             Some(link) => Ok(link),
             None => Link::open(&self.0.destination).await,
         }
@@ -73,7 +85,7 @@ impl Connections {
 
     pub(super) async fn give_back(&self, link: Link) -> io::Result<()> {
         let Some(idle) = &self.0.idle else { return link.close().await };
-        idle.lock().unwrap().push_back(link);
+        idle.lock().unwrap().push(link);
         Ok(())
     }
 }

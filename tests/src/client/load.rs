@@ -1,6 +1,7 @@
 //! Load in open loop: clients arrive on schedule, however the earlier ones are faring.
 
 use std::{
+    collections::HashMap,
     iter,
     sync::{
         Arc, Mutex,
@@ -12,13 +13,13 @@ use std::{
 use anyhow::Result;
 use fastrand::Rng;
 use tokio::{
-    task::JoinSet,
+    task::{self, JoinSet},
     time::{Instant, sleep_until},
 };
 
 use super::{
     Clients, Connections, RequestKind, Requests, Task,
-    report::{Attempt, Report},
+    report::{Attempt, Outcome, Report},
 };
 use crate::{wait::HANG, wire::Destination};
 
@@ -28,6 +29,19 @@ pub enum Arrivals {
         per_second: f64,
         span: Duration,
         seed: u64,
+    },
+    /// Poisson arrivals, squeezed into the start of each period: the part of it that is `duty`.
+    Waves {
+        per_second: f64,
+        span: Duration,
+        seed: u64,
+        period: Duration,
+        duty: f64,
+    },
+    /// This many, evenly spaced.
+    Even {
+        clients: u32,
+        span: Duration,
     },
     /// This many at once.
     Burst(usize),
@@ -44,18 +58,28 @@ impl Arrivals {
         Self::Poisson { per_second, span, seed: 1 }
     }
 
-    fn span(self) -> Duration {
+    pub(super) fn span(self) -> Duration {
         match self {
-            Self::Poisson { span, .. } | Self::Looping { span, .. } => span,
+            Self::Poisson { span, .. }
+            | Self::Waves { span, .. }
+            | Self::Even { span, .. }
+            | Self::Looping { span, .. } => span,
             Self::Burst(_) => Duration::ZERO,
         }
     }
 
     /// When each client arrives, from the start.
-    fn schedule(self) -> Box<dyn Iterator<Item = Duration> + Send> {
+    pub(super) fn schedule(self) -> Box<dyn Iterator<Item = Duration> + Send> {
         match self {
             Self::Burst(clients) | Self::Looping { clients, .. } => {
                 Box::new(iter::repeat_n(Duration::ZERO, clients))
+            }
+            Self::Even { clients, span } => Box::new((0..clients).map(move |n| span * n / clients)),
+            Self::Waves { per_second, span, seed, period, duty } => {
+                Box::new(Self::Poisson { per_second, span, seed }.schedule().map(move |at| {
+                    let periods = at.div_duration_f64(period);
+                    period.mul_f64(periods.floor() + duty * periods.fract())
+                }))
             }
             Self::Poisson { per_second, span, seed } => {
                 let (mut rng, mut seconds) = (Rng::with_seed(seed), 0.0);
@@ -106,7 +130,7 @@ impl RunningLoad {
             connections,
             start: Instant::now(),
             stop: AtomicBool::new(false),
-            attempts: Mutex::default(),
+            ledger: Mutex::default(),
         });
         Self { task: Task::spawn(shared.connections.runtime(), shared.clone().generate()), shared }
     }
@@ -132,6 +156,19 @@ impl RunningLoad {
         Ok(self.shared.report())
     }
 
+    /// Ends it now. Those that still wait count as timed out, under a kind with no name.
+    pub fn abandon(self) -> Report {
+        let (now, ledger) = (self.elapsed(), self.shared.ledger.lock().unwrap());
+        let waiting = ledger.waiting.values().map(|&arrived| Attempt {
+            kind: "",
+            arrived,
+            latency: now.saturating_sub(arrived),
+            paused: Duration::ZERO,
+            outcome: Outcome::TimedOut,
+        });
+        Report { attempts: ledger.done.iter().cloned().chain(waiting).collect() }
+    }
+
     /// Lets no more clients arrive, and waits for those that have.
     pub fn stop(self) -> Result<Report> {
         self.shared.stop.store(true, Ordering::Relaxed);
@@ -144,7 +181,14 @@ struct Shared {
     connections: Connections,
     start: Instant,
     stop: AtomicBool,
-    attempts: Mutex<Vec<Attempt>>,
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    done: Vec<Attempt>,
+    /// When the request arrived that each client is waiting for.
+    waiting: HashMap<task::Id, Duration>,
 }
 
 impl Shared {
@@ -163,9 +207,12 @@ impl Shared {
 
     async fn client(self: Arc<Self>, mut arrived: Duration, mut rng: Rng) {
         loop {
+            self.ledger.lock().unwrap().waiting.insert(task::id(), arrived);
             let attempt = self.requests.attempt(&self.connections, self.start, arrived, &mut rng);
             let attempt = attempt.await;
-            self.attempts.lock().unwrap().push(attempt);
+            let mut ledger = self.ledger.lock().unwrap();
+            ledger.waiting.remove(&task::id());
+            ledger.done.push(attempt);
             arrived = self.start.elapsed();
             let loops =
                 matches!(self.requests.arrivals, Arrivals::Looping { span, .. } if arrived < span);
@@ -176,7 +223,7 @@ impl Shared {
     }
 
     fn report(&self) -> Report {
-        Report { attempts: self.attempts.lock().unwrap().clone() }
+        Report { attempts: self.ledger.lock().unwrap().done.clone() }
     }
 }
 
@@ -198,6 +245,14 @@ mod tests {
         let long = times.windows(2).filter(|pair| pair[1] - pair[0] > Duration::from_millis(1));
         let share = long.count() as f64 / times.len() as f64;
         assert!((0.35..0.39).contains(&share), "{share}");
+    }
+
+    #[test]
+    fn waves_keep_the_rate_and_leave_gaps() {
+        let (span, period) = (Duration::from_secs(20), Duration::from_secs(1));
+        let waves = Arrivals::Waves { per_second: 1000.0, span, seed: 1, period, duty: 0.25 };
+        assert_eq!(waves.schedule().count(), schedule(1).len());
+        assert_eq!(waves.schedule().map(|at| at.subsec_millis()).max(), Some(249));
     }
 
     #[test]

@@ -1,13 +1,16 @@
 //! The lab's own clients: a [`Load`] of new connections, an application's [`Requests`], a
 //! closed-loop [`Pool`] and a lone [`Session`].
 
+mod application;
 mod connections;
 pub mod dialling;
 mod load;
 mod pests;
 mod pool;
+mod program;
 mod report;
 mod requests;
+mod script;
 mod session;
 
 use std::{
@@ -23,6 +26,7 @@ use tokio::{
     time::timeout,
 };
 
+pub use application::{Application, Client, Part};
 pub use connections::Connections;
 pub use load::{Arrivals, Load, RunningLoad};
 pub use pests::{Door, Manner, Pests};

@@ -138,6 +138,17 @@ impl Report {
         answers.count() as f64 / (window.end - window.start).as_secs_f64()
     }
 
+    /// Answers per second, late ones too, from the start to the last of them or to `at_least`.
+    pub fn throughput(&self, at_least: Duration) -> f64 {
+        let answers = Vec::from_iter(
+            self.attempts
+                .iter()
+                .filter(|it| matches!(it.outcome, Outcome::Answered | Outcome::Late)),
+        );
+        let end = answers.iter().map(|it| it.ended()).fold(at_least, Duration::max);
+        answers.len() as f64 / end.as_secs_f64()
+    }
+
     /// When the last refusal was heard.
     pub fn last_refusal(&self) -> Option<Duration> {
         let refused = self.attempts.iter().filter(|it| matches!(it.outcome, Outcome::Refused(_)));

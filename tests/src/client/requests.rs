@@ -11,6 +11,8 @@ use super::{
 };
 use crate::wire::{Link, Refusal, postgres::ServerError};
 
+pub(super) const PING: &str = "SELECT 1";
+
 type Script = dyn Fn(&mut Rng) -> Vec<Step> + Send + Sync;
 
 #[derive(Clone)]
@@ -20,7 +22,7 @@ pub struct RequestKind {
     pub weight: f64,
     /// Between `BEGIN` and `COMMIT`, or `ROLLBACK` after an error.
     pub transaction: bool,
-    script: Arc<Script>,
+    pub(super) script: Arc<Script>,
 }
 
 impl RequestKind {
@@ -58,6 +60,8 @@ pub struct Requests {
     /// Decides the kind of each request, and its values.
     pub seed: u64,
     pub prepared: bool,
+    /// Each request first checks its connection, as many pools do.
+    pub ping: bool,
     /// An answer that takes longer is late, and no part of the goodput.
     pub deadline: Duration,
     /// When a request that still has no connection gives up; `None` for never.
@@ -76,6 +80,7 @@ impl Requests {
             kinds: kinds.into(),
             seed: 1,
             prepared: false,
+            ping: false,
             deadline,
             checkout_timeout: (deadline != Duration::MAX).then_some(deadline),
             timeout: None,
@@ -128,7 +133,7 @@ impl Requests {
         Attempt { kind: kind.name, arrived, latency, paused: run.paused, outcome }
     }
 
-    fn draw(&self, rng: &mut Rng) -> &RequestKind {
+    pub(super) fn draw(&self, rng: &mut Rng) -> &RequestKind {
         let mut left = rng.f64() * self.kinds.iter().map(|kind| kind.weight).sum::<f64>();
         let drawn = self.kinds.iter().find(|kind| {
             left -= kind.weight;
@@ -153,6 +158,9 @@ impl Run<'_> {
             Outcome::Broken(error) => Outcome::Failed(error),
             other => other,
         })?;
+        if self.requests.ping {
+            control(&mut link, PING).await?;
+        }
         if self.kind.transaction {
             control(&mut link, "BEGIN").await?;
         }
@@ -180,7 +188,7 @@ impl Run<'_> {
     }
 }
 
-/// Nothing may refuse transaction control, so its cancel is a failure, and costs the connection.
+/// A pool discards a connection on which a ping or transaction control fails, even by a cancel.
 async fn control(link: &mut Link, sql: &str) -> Result<(), Outcome> {
     link.ask(sql).await.map(drop).map_err(|error| match Refusal::inside(&error) {
         Some(_) => outcome(error),

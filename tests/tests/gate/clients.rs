@@ -5,8 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 use lab::{
     Lab,
-    client::{Arrivals, Connections, RequestKind, Requests, Step},
+    client::{Application, Arrivals, Client, Connections, Part, RequestKind, Requests, Step},
+    drivers::Driver,
     peers::{Peer, Tuning},
+    wire::tls::Version,
 };
 
 #[test]
@@ -63,5 +65,36 @@ fn requests_reach_a_reconfigured_server_through_pgbouncer() -> Result<()> {
         Requests::patient(Arrivals::Burst(20), [kind]).start(&pool).finish()
     })?;
     assert_eq!(report.total().answered, 20);
+    Ok(())
+}
+
+#[test]
+fn every_client_plays_its_part_in_plaintext_or_under_tls() -> Result<()> {
+    const PAUSE: Duration = Duration::from_millis(100);
+    let lab = Lab::encrypted(Version::Tls13)?;
+    lab.ask("CREATE TABLE ledger (client text, tls bool, transaction bigint)")?;
+    let drivers = [Driver::Psycopg, Driver::Asyncpg, Driver::Jdbc, Driver::NodePostgres];
+    let clients = [Client::Pooled, Client::Unpooled, Client::Pgbench];
+    let clients = clients.into_iter().chain(drivers.map(Client::Driver));
+    let parts = Vec::from_iter(clients.zip(0..).map(|(client, number)| {
+        let write = Step::Query(format!(
+            "INSERT INTO ledger SELECT '{client}', ssl, txid_current()
+             FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+        ));
+        let kind = RequestKind::steps("write", [write.clone(), Step::Pause(PAUSE), write]);
+        let arrivals = Arrivals::Looping { clients: 2, span: Duration::from_secs(1) };
+        let requests = Requests::patient(arrivals, [kind.in_transaction(true)]);
+        let requests = Requests { ping: true, ..requests };
+        Part { client, plaintext: number % 2 == 0, ..Part::pooled(2, requests) }
+    }));
+    for (part, report) in parts.iter().zip(Application::default().run(&lab, &parts)?) {
+        let (it, client) = (report.total(), part.client);
+        assert!(it.answered >= 2 && it.unanswered() == 0, "{client}: {it:?}");
+        let stored = lab.ask(&format!(
+            "SELECT count(*), count(DISTINCT transaction), bool_or(tls)::text
+             FROM ledger WHERE client = '{client}'"
+        ))?;
+        assert_eq!(stored, [format!("{}|{}|{}", 2 * it.answered, it.answered, !part.plaintext)]);
+    }
     Ok(())
 }
