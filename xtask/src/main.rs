@@ -1,6 +1,7 @@
 //! Sets up, tests, demonstrates and measures dbweir. It builds without the eBPF toolchain.
 
 mod abuse;
+mod bad_query;
 mod bench;
 mod demo;
 mod kernel;
@@ -31,7 +32,7 @@ struct Cli {
 enum Task {
     /// Install what is missing to build and test dbweir
     Setup,
-    /// Storm a throw-away PostgreSQL without the gate and with it
+    /// Overload a throw-away PostgreSQL in two ways, without the gate and with it
     Demo(demo::Options),
     /// Run the unit tests, then the real binary against real databases
     Test(test::Options),
@@ -39,7 +40,7 @@ enum Task {
     Bench(bench::Options),
     /// Check transactions through kills, freezes, reloads, restarts and packet loss
     Abuse(abuse::Options),
-    /// Offer a server one connection per query, in open loop
+    /// Offer a server queries in open loop, each on a new connection or over a pool
     Load(load::Options),
     /// Make a .deb and a tarball in target/package
     Package,

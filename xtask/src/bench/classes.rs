@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Case> {
 
 impl Bench<'_> {
     /// Like [`Bench::with_gate`], for a gate with `classes` and a run with guests.
-    fn with_classes<T>(
+    pub(super) fn with_classes<T>(
         &mut self,
         classes: &str,
         run: impl FnOnce(&mut Lab) -> Result<T>,
@@ -38,7 +38,7 @@ impl Bench<'_> {
     }
 
     /// Like [`Bench::compare`], for a gate with `classes` and a run with guests.
-    fn compare_with_classes<T>(
+    pub(super) fn compare_with_classes<T>(
         &mut self,
         classes: &str,
         mut run: impl FnMut(&mut Lab, Side) -> Result<T>,

@@ -1,9 +1,11 @@
 //! Timed cases, each measured with the gate and without it in the same run.
 
+mod apps;
 mod beside;
 mod classes;
 mod footprint;
 mod front;
+mod harm;
 mod hooks;
 mod idle;
 mod limits;
@@ -13,12 +15,18 @@ mod peers;
 mod plot;
 mod pools;
 mod profiles;
+mod refusals;
 mod row;
 mod servers;
 mod storms;
 mod workload;
 
-use std::{fs, ops::Range, path::PathBuf, time::Duration};
+use std::{
+    fs,
+    ops::Range,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
@@ -65,6 +73,8 @@ pub struct Options {
     plots: PathBuf,
     #[command(flatten)]
     peers: peers::Options,
+    #[command(flatten)]
+    harm: harm::Options,
 }
 
 struct Case {
@@ -72,6 +82,9 @@ struct Case {
     /// The servers to gate, in place of PostgreSQL.
     services: Vec<Kind>,
     needs_peers: bool,
+    needs_drivers: bool,
+    /// The server offers TLS, whatever the command line says.
+    needs_tls: bool,
     measure: Box<Measure>,
 }
 
@@ -86,12 +99,22 @@ impl Case {
             name: name.into(),
             services: Vec::new(),
             needs_peers: false,
+            needs_drivers: false,
+            needs_tls: false,
             measure: Box::new(measure),
         }
     }
 
     fn on(self, services: impl Into<Vec<Kind>>) -> Self {
         Self { services: services.into(), ..self }
+    }
+
+    fn with_drivers(self) -> Self {
+        Self { needs_drivers: true, ..self }
+    }
+
+    fn with_tls(self) -> Self {
+        Self { needs_tls: true, ..self }
     }
 
     fn with_peers(self) -> Self {
@@ -148,26 +171,41 @@ impl Bench<'_> {
     }
 
     fn compare<T>(&mut self, run: impl Fn(&Lab) -> Result<T>) -> Result<Vec<Pair<T>>> {
-        self.pairs(|bench, side| match side {
-            Side::Baseline => bench.without_gate(&run),
-            Side::Gated => bench.with_gate(&run),
-        })
+        self.pairs(|bench, side| bench.on(side, &run))
     }
 
-    /// Each side goes first in turn, so that a drifting machine favours neither.
+    /// Like [`Bench::compare`], for runs so long that one round is the default.
+    fn compare_once<T>(&mut self, run: impl Fn(&Lab) -> Result<T>) -> Result<Vec<Pair<T>>> {
+        (0..self.rounds(1))
+            .map(|round| self.pair(round, |bench, side| bench.on(side, &run)))
+            .collect()
+    }
+
+    fn on<T>(&mut self, side: Side, run: impl FnOnce(&Lab) -> Result<T>) -> Result<T> {
+        match side {
+            Side::Baseline => self.without_gate(run),
+            Side::Gated => self.with_gate(run),
+        }
+    }
+
     fn pairs<T>(
         &mut self,
         mut run: impl FnMut(&mut Self, Side) -> Result<T>,
     ) -> Result<Vec<Pair<T>>> {
-        let rounds = self.rounds(3);
-        let round = |number| {
-            Ok(if number % 2 == 0 {
-                Pair { without: run(self, Side::Baseline)?, with: run(self, Side::Gated)? }
-            } else {
-                Pair { with: run(self, Side::Gated)?, without: run(self, Side::Baseline)? }
-            })
-        };
-        (0..rounds).map(round).collect()
+        (0..self.rounds(3)).map(|round| self.pair(round, &mut run)).collect()
+    }
+
+    /// Each side goes first in turn, so that a drifting machine favours neither.
+    fn pair<T>(
+        &mut self,
+        round: u32,
+        mut run: impl FnMut(&mut Self, Side) -> Result<T>,
+    ) -> Result<Pair<T>> {
+        Ok(if round.is_multiple_of(2) {
+            Pair { without: run(self, Side::Baseline)?, with: run(self, Side::Gated)? }
+        } else {
+            Pair { with: run(self, Side::Gated)?, without: run(self, Side::Baseline)? }
+        })
     }
 }
 
@@ -180,6 +218,9 @@ fn cases(options: &Options) -> Result<Vec<Case>> {
         storms::cases(options),
         pools::cases(),
         beside::cases(),
+        apps::cases(),
+        harm::cases(),
+        refusals::cases(),
         classes::cases(),
         servers::cases(),
         hooks::cases(),
@@ -209,6 +250,9 @@ pub fn prepare(options: &Options) -> Result<()> {
     if cases.iter().any(|case| case.needs_peers) {
         setup::install_peers()?;
     }
+    if cases.iter().any(|case| case.needs_drivers) {
+        setup::install_drivers()?;
+    }
     Ok(())
 }
 
@@ -224,7 +268,9 @@ pub fn run(options: &Options) -> Result<()> {
     let (mut results, mut broken) = (Vec::new(), Vec::new());
     for (case, number) in cases.iter().zip(1..) {
         eprintln!("[{number}/{}] {}", cases.len(), case.name);
-        let lab = Lab::serving(&case.services, options.tls)?;
+        let start = Instant::now();
+        let tls = options.tls.or(case.needs_tls.then_some(Version::Tls13));
+        let lab = Lab::serving(&case.services, tls)?;
         match (case.measure)(&mut Bench { lab, options }) {
             Ok(rows) => results.push((&*case.name, rows)),
             Err(error) => {
@@ -232,6 +278,7 @@ pub fn run(options: &Options) -> Result<()> {
                 broken.push(&*case.name);
             }
         }
+        eprintln!("  took {:.1?}", start.elapsed());
     }
     row::print(&results);
     let against_peers =

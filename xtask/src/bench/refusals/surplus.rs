@@ -1,0 +1,98 @@
+//! A pool is offered more of one statement than the database can run.
+
+use std::{thread, time::Duration};
+
+use anyhow::Result;
+use lab::client::{Arrivals, Connections, RequestKind, Requests};
+
+use super::capacity;
+use crate::{
+    bad_query::{DEADLINE, ONSET},
+    bench::{
+        Bench, Case,
+        row::{Row, Target, percentile},
+    },
+    table,
+};
+
+/// Half of the capacity is offered for this long, before the overload.
+const CALM: Duration = Duration::from_millis(500);
+
+/// With fewer answers in the judged window, one more or less would decide the verdict.
+const MIN_ANSWERS: u32 = 40;
+
+#[derive(Clone, Copy)]
+struct Plan {
+    overload: f64,
+    cost: Duration,
+    transaction: bool,
+    pool: usize,
+    impatient: bool,
+}
+
+pub fn cases() -> Vec<Case> {
+    let mut plans = Vec::new();
+    for (overload, millis) in [(3.0, 2), (3.0, 20), (3.0, 100), (10.0, 5), (10.0, 20), (10.0, 100)]
+    {
+        for transaction in [false, true] {
+            let cost = Duration::from_millis(millis);
+            plans.extend([16, 64, 256].map(|pool| Plan {
+                overload,
+                cost,
+                transaction,
+                pool,
+                impatient: false,
+            }));
+        }
+    }
+    let cost = Duration::from_millis(20);
+    plans.push(Plan { overload: 3.0, cost, transaction: false, pool: 64, impatient: true });
+    Vec::from_iter(plans.into_iter().map(|plan| {
+        let Plan { overload, cost, pool, .. } = plan;
+        let manner = match plan {
+            Plan { impatient: true, .. } => "impatient",
+            Plan { transaction: true, .. } => "txn",
+            _ => "alone",
+        };
+        let name = format!("pool-overload-{overload}x-{cost:?}-{manner}-{pool}");
+        Case::new(name, move |bench| measure(bench, plan))
+    }))
+}
+
+fn measure(bench: &mut Bench, plan: Plan) -> Result<Vec<Row>> {
+    let kind = RequestKind::query("query", bench.lab.cpu_query(plan.cost));
+    let kind = kind.in_transaction(plan.transaction);
+    let window = bench.window(ONSET, (MIN_ANSWERS * plan.cost).as_millis().max(2000) as u64);
+    let mut rounds = Vec::new();
+    for _ in 0..bench.rounds(1) {
+        let capacity = bench.without_gate(|lab| capacity(lab, &kind))?;
+        let report = bench.refusing(|lab| {
+            let pool = Connections::pool(&lab.clients, lab.target(), plan.pool)?;
+            let offer = |times: f64, span| {
+                let arrivals = Arrivals::steady(times * capacity, span);
+                let requests = Requests::new(arrivals, [kind.clone()], DEADLINE);
+                if plan.impatient { requests.impatient() } else { requests }.start(&pool)
+            };
+            let _calm = offer(0.5, CALM);
+            thread::sleep(CALM);
+            let overload = offer(plan.overload, window.end);
+            // A backlog may take minutes to clear, and adds nothing to the goodput.
+            thread::sleep(overload.remaining());
+            Ok(overload.abandon())
+        })?;
+        if bench.options.log {
+            table::print_series(&report, window.end);
+        }
+        table::print_messages("dbweir", &report.total().errors);
+        rounds.push((capacity, report));
+    }
+    let goodput = rounds.iter().map(|(capacity, it)| (*capacity, it.goodput(window.clone())));
+    let failed = rounds.iter().map(|(_, it)| it.total().failed() as f64);
+    let p99 =
+        rounds.iter().map(|(_, it)| percentile(&it.summary(window.clone()).answer_latency, 99));
+    Ok(vec![
+        Row::ratio("goodput, /s", goodput, Target::AtLeast(0.9)),
+        Row::absolute("broken connections and other errors", failed, Target::AtMost(0.0)),
+        Row::absolute("answer p99, ms", p99, Target::None),
+    ])
+}
