@@ -101,7 +101,7 @@ fn slowest(report: &Report) -> f64 {
 }
 
 fn transactions_beside_reports(bench: &mut Bench) -> Result<Vec<Row>> {
-    let (span, sql) = (bench.span(SECONDS), bench.lab.cpu_query(Duration::from_micros(300)));
+    let (span, sql) = (bench.span(SECONDS), bench.lab.cpu_query(Duration::from_micros(150)));
     // The timer rounds a pause up to the next millisecond.
     let statement = [Step::Query(sql), Step::Pause(Duration::from_millis(3))];
     let orm = RequestKind::steps("orm", vec![statement; 8].concat()).in_transaction(true);
@@ -109,7 +109,7 @@ fn transactions_beside_reports(bench: &mut Bench) -> Result<Vec<Row>> {
     let pairs = compare(bench, &parts)?;
     Ok(vec![
         Row::compare("transaction p50, ms", &pairs, |it| latency(&it[0], 50), Target::AtMost(1.0)),
-        Row::compare("transaction p99, ms", &pairs, |it| latency(&it[0], 99), Target::None),
+        Row::compare("transaction p99, ms", &pairs, |it| latency(&it[0], 99), Target::AtMost(1.25)),
         Row::compare("reports, /s", &pairs, |it| rate(&it[1]), Target::None),
     ])
 }
@@ -117,7 +117,8 @@ fn transactions_beside_reports(bench: &mut Bench) -> Result<Vec<Row>> {
 fn pings_among_queries(bench: &mut Bench) -> Result<Vec<Row>> {
     let think = Step::Pause(Duration::from_millis(10));
     let ping = RequestKind::steps("ping", [Step::Query("SELECT 1".into()), think]);
-    let parts = [looping(24, bench.span(SECONDS), [ping, query(&bench.lab, 70)])];
+    // Long enough for each connection to have a past.
+    let parts = [looping(24, bench.span(5), [ping, query(&bench.lab, 70)])];
     let pairs = compare(bench, &parts)?;
     let p99 = |it: &Vec<Report>| latency(&it[0].of("ping"), 99);
     Ok(vec![

@@ -46,6 +46,10 @@ const MAX_LOOPING_WORK: f64 = 400.0;
 /// A kind that is rarer than this may not come up at all.
 const MIN_PER_SECOND: f64 = 2.0;
 
+/// Some runs are longer, for harm that takes seconds to build up.
+const LONG_RUN_SHARE: f64 = 0.1;
+const LONG_RUN_FACTOR: u32 = 3;
+
 /// Some draws of clients and load fit no mix. After so many tries, they too are drawn again.
 const MIX_TRIES: usize = 200;
 
@@ -319,6 +323,7 @@ pub struct Drawn {
 impl Drawn {
     pub fn new(seed: u64, span: Duration) -> Self {
         let mut rng = Rng::with_seed(seed);
+        let span = if rng.f64() < LONG_RUN_SHARE { LONG_RUN_FACTOR * span } else { span };
         loop {
             let load = pick(&mut rng, [0.3, 0.5, 0.7, 0.9, 1.0, 1.0]);
             let count = pick(&mut rng, [1, 2, 2, 3]);
@@ -361,7 +366,7 @@ impl Drawn {
 
 impl fmt::Display for Drawn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}x", self.load)?;
+        write!(f, "{}x for {:?}", self.load, self.span)?;
         self.services.iter().try_for_each(|service| write!(f, "; {service}"))
     }
 }

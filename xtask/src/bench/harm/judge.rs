@@ -102,7 +102,9 @@ impl Figure {
         let (without, with): (Vec<_>, Vec<_>) = known.unzip();
         let worst_without = without.iter().copied().reduce(f64::max)?;
         let best_with = with.iter().copied().reduce(f64::min)?;
-        let ratio = median(&Vec::from_iter(with.iter().zip(&without).map(|(a, b)| a / b)));
+        // Of logarithms, so that between a half and a double the median is 1.
+        let logs = Vec::from_iter(with.iter().zip(&without).map(|(a, b)| (a / b).ln()));
+        let ratio = median(&logs).exp();
         let verdict = if ratio <= bound {
             Verdict::Fine
         } else if median(&with) <= worst_without {
