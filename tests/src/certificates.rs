@@ -11,6 +11,7 @@ use anyhow::Result;
 use crate::process::Run;
 
 /// PEM files.
+#[derive(Clone)]
 pub struct Certificates {
     pub authority: PathBuf,
     pub authority_key: PathBuf,

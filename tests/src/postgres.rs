@@ -1,5 +1,6 @@
 //! A throw-away PostgreSQL, from Debian's binaries.
 
+mod pair;
 mod shim;
 
 use std::{
@@ -54,6 +55,7 @@ pub struct Postgres {
     launch: Launch,
 }
 
+#[derive(Clone)]
 struct Launch {
     place: Place,
     bin: PathBuf,
@@ -223,7 +225,7 @@ impl Launch {
             ]);
         }
         let mut postmaster = Process::start(&mut command, &self.dir)?;
-        postmaster.wait_for_log("ready to accept connections")?;
+        postmaster.wait_for_log("database system is ready to accept")?;
         let pid_file = fs::read_to_string(self.data().join("postmaster.pid"))?;
         libssl::check_private(pid_file.lines().next().unwrap_or_default(), &self.libraries())?;
         Ok(postmaster)

@@ -11,6 +11,9 @@ const ASKED_FOR_TLS: u8 = u8::MAX;
 /// An ErrorResponse with the code that the server itself gives for too many connections.
 pub const REFUSAL: &[u8] =
     b"E\0\0\0\x4dSFATAL\0VFATAL\0C53300\0Mdbweir: the server is overloaded, try again later\0\0";
+/// The same with "cannot connect now", the one code after which libpq tries its next host.
+pub const STANDBY_REFUSAL: &[u8] =
+    b"E\0\0\0\x4dSFATAL\0VFATAL\0C57P03\0Mdbweir: the server is overloaded, try again later\0\0";
 
 pub struct Postgres;
 

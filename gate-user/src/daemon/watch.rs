@@ -196,6 +196,7 @@ impl Watcher {
         self.shared.table.set_protocol(self.protocol_of(&server));
         self.cpus = server.cpus(&self.mounts)?;
         self.throttle.protect(server.pid);
+        self.shared.refuser.set_server(server.pid);
         // A socket must never meet two sets of hooks.
         self.shared.moved.store(self.attachment.take().is_some(), Ordering::Relaxed);
         self.log_once(trial::try_replays(&server.listeners));

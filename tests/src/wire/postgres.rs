@@ -100,9 +100,9 @@ impl ServerError {
         error.get_ref()?.downcast_ref()
     }
 
-    /// "Too many connections", from the gate or from the server itself.
+    /// "Too many connections", from the gate or from the server itself, or the gate's on a standby.
     pub fn is_refusal(&self) -> bool {
-        self.code == "53300"
+        self.code == "53300" || (self.code == "57P03" && self.message.starts_with("dbweir"))
     }
 
     /// The statement was cancelled, or refused by the gate. The session lives on.

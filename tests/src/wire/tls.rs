@@ -81,7 +81,9 @@ impl Tls {
 
 fn config(version: Version) -> ClientConfig {
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, and the lab has no secrets")]
-    let provider = ring::default_provider();
+    let mut provider = ring::default_provider();
+    // The order of OpenSSL, Java and Go.
+    provider.kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1];
     let verifier = AnyCertificate(provider.signature_verification_algorithms);
     let mut config = ClientConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&[match version {

@@ -5,8 +5,10 @@ use std::process::Command;
 use anyhow::Result;
 use lab::{
     Lab,
-    client::{RESET, RunningLoad, Session},
+    client::{Arrivals, Load, RESET, RunningLoad, Session},
+    drivers,
     gate::{Gate, GateOptions},
+    process::{Process, Signal},
     wait,
     wire::{
         postgres::Target,
@@ -15,8 +17,8 @@ use lab::{
 };
 
 use crate::support::{
-    ADVICE, ALIVE, REFUSAL, cancel_sleepers_in_a_storm, exit_codes, fatal_refusal, plaintext_storm,
-    psql_complaint, real_certificate, storm, verifying,
+    ADVICE, ALIVE, REFUSAL, cancel_sleepers_in_a_storm, exit_codes, fatal_refusal, ms,
+    plaintext_storm, psql_complaint, real_certificate, storm, verifying,
 };
 
 const VERSIONS: [Version; 2] = [Version::Tls12, Version::Tls13];
@@ -114,10 +116,28 @@ fn an_encrypted_cancel_request_is_forwarded() -> Result<()> {
 }
 
 #[test]
-fn a_flood_of_handshakes_gets_resets_while_grants_go_on() -> Result<()> {
+fn asyncpg_cancels_its_queries_from_the_address_of_an_encrypted_storm() -> Result<()> {
     let lab = Lab::encrypted(Version::Tls13)?;
     let gate = lab.gate()?;
-    let flood = storm(&lab, &gate)?;
+    let mut asyncpg = drivers::python(&lab, "with_asyncpg_timeouts.py");
+    let mut asyncpg = Process::start(&mut asyncpg, lab.dir())?;
+    asyncpg.wait_for_log("ready")?;
+    let _storm = storm(&lab, &gate)?;
+    gate.wait_until("prompt handshakes have run out", |status| status.shed >= 400)?;
+    asyncpg.signal(Signal::SIGUSR1)?;
+    assert_eq!(asyncpg.finish()?.matches("cancelled").count(), 12);
+    assert!(gate.status()?.cancels_forwarded > 0);
+    Ok(())
+}
+
+#[test]
+fn a_flood_of_handshakes_gets_resets_while_grants_go_on() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls13)?;
+    // An RSA signature takes as long as several whole handshakes with the throw-away key.
+    let settings = real_certificate(&lab)?;
+    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let load = Load::patient(Arrivals::steady(1000.0, wait::HANG), lab.cpu_query(ms(20)));
+    let flood = load.start(&lab.clients, lab.target());
     gate.wait_until("handshakes run out", |status| status.shed_by_reset >= 50)?;
     let before = flood.so_far().total().answered;
     wait::until("more are answered", || Ok(flood.so_far().total().answered >= before + 20))?;

@@ -10,9 +10,7 @@ use lab::{
     services::Kind,
 };
 
-use crate::support::{
-    REFUSAL, gate_with_one_slot, ms, psql_complaint, storm, weather_a_storm, with_own_mounts,
-};
+use crate::support::{gate_with_one_slot, ms, weather_a_storm, with_own_mounts};
 
 #[track_caller]
 fn assert_will_not_start(lab: &Lab, options: &GateOptions, advice: &str) {
@@ -89,18 +87,5 @@ fn a_session_lock_stalls_nobody(lab: &Lab, lock_and_unlock: [&str; 2]) -> Result
     pool.stop()?;
     // A stall would have ended only at the longest wait, which is counted here.
     assert_eq!(gate.wait_until_idle()?.fail_open, 0);
-    Ok(())
-}
-
-#[test]
-fn libpq_does_not_take_a_refusal_to_its_next_host() -> Result<()> {
-    let lab = Lab::start()?;
-    let gate = lab.gate()?;
-    let _storm = storm(&lab, &gate)?;
-    let (host, port) = (lab.address.ip(), lab.address.port());
-    let mut psql = lab.tool("psql");
-    psql.env("PGHOST", format!("{host},{host}")).env("PGPORT", format!("{port},1"));
-    let complaint = psql_complaint(&mut psql)?;
-    assert!(complaint.contains(REFUSAL) && !complaint.contains("port 1 "), "{complaint}");
     Ok(())
 }

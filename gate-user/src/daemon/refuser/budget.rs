@@ -1,4 +1,9 @@
-//! Who gets a TLS handshake. The refuser shares its CPUs with a database that has none to spare.
+//! Who gets a TLS handshake, and when. The refuser shares its CPUs with a database that has none to
+//! spare.
+//!
+//! Until its handshake is done, a cancel request looks like any client of the storm, and so does a
+//! writer that has another host to try. A reset would fail both, so clients beyond a small budget
+//! wait for a larger one. The wait slows those that retry at once, who would use up any budget.
 
 use std::{
     collections::HashMap,
@@ -6,15 +11,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The share of each of the database's CPUs that handshakes may take, up to half of one CPU.
-const SHARE: f64 = 0.04;
-const MOST: f64 = 0.5;
-/// Unspent time is kept for this long.
-const SAVED: f64 = 2.0;
-/// An address with no more handshakes than this in a second may also spend the half of the savings
-/// that a storm may not. That keeps `pg_isready` truthful.
+const PROMPT: Terms = Terms { share: 0.04, max_cpus: 0.5, saved_seconds: 2.0 };
+/// Little is saved, since the refuser spends it ahead of the database.
+const DELAYED: Terms = Terms { share: 0.16, max_cpus: 0.3, saved_seconds: 0.5 };
+/// Those that wait are served together, this often. A handshake costs less with the caches warm.
+const ROUND: Duration = Duration::from_millis(50);
+/// Less than the shortest `connect_timeout` of libpq.
+const MAX_WAIT: Duration = Duration::from_millis(1500);
+/// Held back while a handshake lasts, so that a burst is not promised the same CPU time many times.
+const DEPOSIT: Duration = Duration::from_micros(500);
+/// An address with no more handshakes than this in a second may also spend the half of the prompt
+/// savings that a storm may not. That keeps `pg_isready` truthful.
 const FEW: u32 = 5;
-const MOST_ADDRESSES: usize = 4096;
+const MAX_ADDRESSES: usize = 4096;
 /// An address that has rejected the certificate gets resets for this long.
 const SHUNNED_FOR: Duration = Duration::from_secs(600);
 /// Some clients reject a certificate by just leaving, but so does one that has timed out.
@@ -28,10 +37,48 @@ pub enum Reception {
     Rejected,
 }
 
-pub struct Budget {
-    /// CPU seconds per second, and in hand.
-    rate: f64,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Now(Account),
+    /// Ask again then.
+    After(Duration),
+    Never,
+}
+
+/// What a handshake is charged to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Account {
+    Prompt,
+    Delayed,
+}
+
+struct Terms {
+    /// Of each of the database's CPUs.
+    share: f64,
+    /// Together, the accounts must leave the refuser's one thread time for its other work.
+    max_cpus: f64,
+    /// How long unspent time is kept.
+    saved_seconds: f64,
+}
+
+/// CPU seconds.
+struct Savings {
+    per_second: f64,
+    max: f64,
     balance: f64,
+}
+
+impl Savings {
+    fn new(terms: Terms, cpus: f64) -> Self {
+        let per_second = (terms.share * cpus).min(terms.max_cpus);
+        let max = per_second * terms.saved_seconds;
+        Self { per_second, max, balance: max }
+    }
+}
+
+pub struct Budget {
+    accounts: [Savings; 2],
+    started: Instant,
     filled: Instant,
     recent: HashMap<IpAddr, u32>,
     recent_since: Instant,
@@ -40,10 +87,9 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(cpus: f64, now: Instant) -> Self {
-        let rate = (SHARE * cpus).min(MOST);
         Self {
-            rate,
-            balance: rate * SAVED,
+            accounts: [PROMPT, DELAYED].map(|terms| Savings::new(terms, cpus)),
+            started: now,
             filled: now,
             recent: HashMap::new(),
             recent_since: now,
@@ -51,10 +97,36 @@ impl Budget {
         }
     }
 
-    pub fn allows(&mut self, client: IpAddr, now: Instant) -> bool {
-        self.balance =
-            (self.balance + self.rate * (now - self.filled).as_secs_f64()).min(self.rate * SAVED);
-        self.filled = now;
+    /// The client has waited `since` then. After [`Answer::Now`], call [`Self::end`].
+    pub fn ask(&mut self, client: IpAddr, since: Instant, now: Instant) -> Answer {
+        self.advance(now);
+        if self.shuns(client, now) || now - since > MAX_WAIT {
+            return Answer::Never;
+        }
+        let is_light = self.recent.len() < MAX_ADDRESSES
+            && self.recent.get(&client).is_none_or(|&count| count <= 2 * FEW);
+        let into_round =
+            Duration::from_nanos_u128((now - self.started).as_nanos() % ROUND.as_nanos());
+        let [prompt, delayed] = &self.accounts;
+        let account = if prompt.balance > if is_light { 0.0 } else { prompt.max / 2.0 } {
+            Account::Prompt
+        } else if now - since > into_round && delayed.balance > 0.0 {
+            Account::Delayed
+        } else {
+            return Answer::After(ROUND - into_round);
+        };
+        if self.recent.len() < MAX_ADDRESSES {
+            *self.recent.entry(client).or_default() += 1;
+        }
+        self.spend(account, DEPOSIT);
+        Answer::Now(account)
+    }
+
+    fn advance(&mut self, now: Instant) {
+        let passed = (now - std::mem::replace(&mut self.filled, now)).as_secs_f64();
+        for savings in &mut self.accounts {
+            savings.balance = (savings.balance + savings.per_second * passed).min(savings.max);
+        }
         if now - self.recent_since >= Duration::from_secs(1) {
             // A storm stays heavy from one second to the next.
             self.recent.retain(|_, count| {
@@ -63,19 +135,14 @@ impl Budget {
             });
             self.recent_since = now;
         }
-        let light = self.recent.len() < MOST_ADDRESSES
-            && self.recent.get(&client).is_none_or(|&count| count <= 2 * FEW);
-        !self.shuns(client, now) && self.balance > if light { 0.0 } else { self.rate * SAVED / 2.0 }
     }
 
-    pub fn begin(&mut self, client: IpAddr) {
-        if self.recent.len() < MOST_ADDRESSES {
-            *self.recent.entry(client).or_default() += 1;
-        }
+    pub fn spend(&mut self, account: Account, cpu: Duration) {
+        self.accounts[account as usize].balance -= cpu.as_secs_f64();
     }
 
-    pub fn spend(&mut self, cpu: Duration) {
-        self.balance -= cpu.as_secs_f64();
+    pub fn end(&mut self, account: Account) {
+        self.accounts[account as usize].balance += DEPOSIT.as_secs_f64();
     }
 
     pub fn shuns(&self, client: IpAddr, now: Instant) -> bool {
@@ -100,7 +167,7 @@ impl Budget {
             Reception::Left => before + 1,
             Reception::Rejected => SILENT_REJECTIONS,
         };
-        if self.rejections.len() >= MOST_ADDRESSES {
+        if self.rejections.len() >= MAX_ADDRESSES {
             self.rejections.clear();
         }
         self.rejections.insert(client, (count, now));
@@ -116,24 +183,55 @@ mod tests {
     const STORM: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
     const MONITOR: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
 
-    #[test]
-    fn a_storm_gets_its_share_of_the_cpu_and_a_monitor_still_gets_through() {
-        let (start, cost) = (Instant::now(), Duration::from_millis(1));
+    const COST: Duration = Duration::from_micros(250);
+    const SPAN: Duration = Duration::from_secs(20);
+
+    /// The share of one CPU that a storm's handshakes take, and how many of its clients get none.
+    /// All the while, a monitor must not have to wait.
+    fn storm(per_milli: usize, retrying: usize) -> (f64, usize) {
+        let start = Instant::now();
         let mut budget = Budget::new(1.0, start);
-        let mut handshake = |client, millis| {
-            let allowed = budget.allows(client, start + Duration::from_millis(millis));
-            if allowed {
-                budget.begin(client);
-                budget.spend(cost);
-            }
-            allowed
-        };
-        let mut spent = Duration::ZERO;
-        for millis in 0..20_000 {
-            spent += cost * handshake(STORM, millis).into();
-            assert!(millis % 250 != 0 || handshake(MONITOR, millis));
+        let (mut spent, mut reset) = (Duration::ZERO, 0);
+        // When each client came, and when it asks next.
+        let mut clients = vec![(start, start); retrying];
+        for millis in 0..SPAN.as_millis() as u64 {
+            let now = start + Duration::from_millis(millis);
+            let mut ask = |client, since| {
+                let answer = budget.ask(client, since, now);
+                if let Answer::Now(account) = answer {
+                    budget.spend(account, COST);
+                    budget.end(account);
+                }
+                answer
+            };
+            assert!(millis % 250 != 0 || ask(MONITOR, now) == Answer::Now(Account::Prompt));
+            clients.resize(retrying.max(clients.len() + per_milli), (now, now));
+            clients.retain_mut(|(since, due)| {
+                if *due <= now {
+                    match ask(STORM, *since) {
+                        Answer::After(pause) => *due = now + pause,
+                        Answer::Now(_) => spent += COST,
+                        Answer::Never => reset += 1,
+                    }
+                }
+                *due > now
+            });
         }
-        assert!((700..=800).contains(&spent.as_millis()), "{spent:?}");
+        (spent.div_duration_f64(SPAN), reset)
+    }
+
+    #[test]
+    fn clients_that_retry_at_once_are_slowed_and_never_reset() {
+        let (share, reset) = storm(0, 16);
+        assert!(share < 0.12 && reset == 0, "{share}, {reset}");
+        let (share, reset) = storm(0, 200);
+        assert!(share < 0.21 && reset == 0, "{share}, {reset}");
+    }
+
+    #[test]
+    fn no_storm_takes_more_than_a_fifth_of_the_cpu() {
+        let (share, reset) = storm(2, 0);
+        assert!((0.19..0.21).contains(&share) && reset > 0, "{share}, {reset}");
     }
 
     #[test]
@@ -148,11 +246,11 @@ mod tests {
             Reception::Left,
         ] {
             budget.received(STORM, reception, now);
-            assert!(budget.allows(STORM, now));
+            assert!(!budget.shuns(STORM, now));
         }
         budget.received(STORM, Reception::Left, now);
         budget.received(MONITOR, Reception::Rejected, now);
-        assert!(!budget.allows(STORM, now) && !budget.allows(MONITOR, now));
-        assert!(budget.allows(MONITOR, now + SHUNNED_FOR));
+        assert_eq!([STORM, MONITOR].map(|it| budget.ask(it, now, now)), [Answer::Never; 2]);
+        assert!(!budget.shuns(MONITOR, now + SHUNNED_FOR));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, Mutex,
-    atomic::{AtomicU64, Ordering::Relaxed},
+    atomic::{AtomicI32, AtomicU64, Ordering::Relaxed},
 };
 
 use gate_common::origin::{CLASSES, ClassId};
@@ -16,6 +16,7 @@ pub struct RefuserHandle(pub(super) Arc<Common>);
 pub(super) struct Common {
     pub gate_name: Mutex<String>,
     pub certificate: Mutex<Certificate>,
+    pub server_pid: AtomicI32,
     pub replicas: Replicas,
     pub shed: [AtomicU64; CLASSES],
     pub resets: AtomicU64,
@@ -28,6 +29,7 @@ impl RefuserHandle {
         Self(Arc::new(Common {
             gate_name: Mutex::new(gate_name.into()),
             certificate: certificate.into(),
+            server_pid: AtomicI32::default(),
             replicas: Replicas::default(),
             shed: Default::default(),
             resets: AtomicU64::default(),
@@ -39,6 +41,11 @@ impl RefuserHandle {
     pub fn configure(&self, gate_name: &str, certificate: Certificate) {
         *self.0.gate_name.lock().unwrap() = gate_name.into();
         *self.0.certificate.lock().unwrap() = certificate;
+    }
+
+    /// Call it at each attach: a standby's clients are refused in other words than a primary's.
+    pub fn set_server(&self, pid: i32) {
+        self.0.server_pid.store(pid, Relaxed);
     }
 
     /// The refuser's thread ends once the refusals under way are done.

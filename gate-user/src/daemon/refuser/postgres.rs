@@ -1,66 +1,67 @@
 //! Takes a PostgreSQL client as far as its StartupMessage, and refuses that. It is never asked
 //! for a password.
 
-use std::{io, net::IpAddr};
+mod login;
 
-use gate_common::wire::{
-    postgres::{Opening, REFUSAL},
-    tls::HANDSHAKE,
-};
+use std::{io, net::IpAddr, path::Path, sync::atomic::Ordering::Relaxed, time::Duration};
+
+use gate_common::wire::{postgres::Opening, tls::HANDSHAKE};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::TcpStream,
-    time::{Instant, timeout_at},
+    time::timeout,
 };
 
+use self::login::Login;
 use super::{Outcome, RefuserContext, TO_SPEAK};
 
+/// The server's own limit on a StartupMessage.
+const MAX_STARTUP_LEN: usize = 10_000;
+/// Generous, because libpq takes a broken handshake as a reason to try plaintext.
+const TO_SHAKE_HANDS: Duration = Duration::from_secs(10);
+
 enum ClientRequest {
-    Login,
+    Login(Login),
     Tls,
     /// With the whole CancelRequest.
     Cancel(Vec<u8>),
 }
 
 pub async fn refuse(stream: &mut TcpStream, client: IpAddr, context: &RefuserContext) -> Outcome {
-    let deadline = Instant::now() + TO_SPEAK;
     let mut stream = BufReader::with_capacity(512, stream);
     let may_encrypt = !context.table.declines_tls();
     let opening = async {
         // Since PostgreSQL 17, a client may begin with the handshake itself.
         if stream.fill_buf().await?.first() == Some(&HANDSHAKE) {
-            return Ok(may_encrypt.then_some(ClientRequest::Tls));
+            return Ok(None);
         }
-        match read_request(&mut stream, may_encrypt).await? {
-            ClientRequest::Tls if !context.tls.will_talk_to(client, &context.common) => Ok(None),
-            ClientRequest::Tls => stream.write_all(b"S").await.map(|()| Some(ClientRequest::Tls)),
-            other => Ok(Some(other)),
+        read_request(&mut stream, may_encrypt).await.map(Some)
+    };
+    let is_direct = match timeout(TO_SPEAK, opening).await {
+        Ok(Ok(None)) if may_encrypt => true,
+        Ok(Ok(Some(ClientRequest::Tls))) => false,
+        Ok(Ok(Some(request))) => return answer(&mut stream, request, false, context).await,
+        Ok(Ok(None) | Err(_)) => return Outcome::Untold,
+        // A silent client may yet read.
+        Err(_) => {
+            let unknown = ClientRequest::Login(Login::default());
+            return answer(&mut stream, unknown, false, context).await;
         }
     };
-    match timeout_at(deadline, opening).await {
-        Ok(Ok(Some(ClientRequest::Tls))) => {
-            // Boxed, or every client would carry the kilobytes of a TLS session.
-            timeout_at(deadline, Box::pin(refuse_encrypted(&mut stream, client, context)))
-                .await
-                .unwrap_or(Outcome::Untold)
-        }
-        Ok(Ok(Some(request))) => answer(&mut stream, request).await,
-        Ok(Ok(None) | Err(_)) => Outcome::Untold,
-        // A silent client may yet read.
-        Err(_) => answer(&mut stream, ClientRequest::Login).await,
+    // The last moment for a reset: one after the `S` would send libpq to plaintext.
+    let Some(turn) = context.tls.wait_for_turn(client, &context.common).await else {
+        return Outcome::Untold;
+    };
+    if !is_direct && stream.write_all(b"S").await.is_err() {
+        return Outcome::Untold;
     }
-}
-
-async fn refuse_encrypted(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    client: IpAddr,
-    context: &RefuserContext,
-) -> Outcome {
     let dialogue = async |stream: &mut _| {
         let request = read_request(stream, false).await?;
-        Ok(answer(stream, request).await)
+        Ok(answer(stream, request, true, context).await)
     };
-    context.tls.talk(stream, client, &context.common, dialogue).await.unwrap_or(Outcome::Untold)
+    // Boxed, or every client would carry the kilobytes of a TLS session.
+    let talk = Box::pin(turn.talk(&mut stream, &context.common, dialogue));
+    timeout(TO_SHAKE_HANDS, talk).await.ok().flatten().unwrap_or(Outcome::Untold)
 }
 
 /// Declines encryption that is not to be had, until the client asks for something else.
@@ -81,20 +82,39 @@ async fn read_request(
                 stream.read_exact(&mut cancel[head.len()..]).await?;
                 return Ok(ClientRequest::Cancel(cancel));
             }
-            Opening::Startup => break,
+            Opening::Startup => {
+                let len = (u64::from_be_bytes(head) >> 32) as usize;
+                if !(head.len()..=MAX_STARTUP_LEN).contains(&len) {
+                    break;
+                }
+                let mut parameters = vec![0; len - head.len()];
+                stream.read_exact(&mut parameters).await?;
+                return Ok(ClientRequest::Login(Login::new(parameters)));
+            }
         }
     }
-    Ok(ClientRequest::Login)
+    Ok(ClientRequest::Login(Login::default()))
 }
 
-async fn answer(stream: &mut (impl AsyncWrite + Unpin), request: ClientRequest) -> Outcome {
-    match request {
-        ClientRequest::Cancel(cancel) => Outcome::Forward(cancel),
-        _ if stream.write_all(REFUSAL).await.is_ok() && stream.flush().await.is_ok() => {
-            Outcome::Told
-        }
-        _ => Outcome::Untold,
-    }
+async fn answer(
+    stream: &mut (impl AsyncWrite + Unpin),
+    request: ClientRequest,
+    is_encrypted: bool,
+    context: &RefuserContext,
+) -> Outcome {
+    let login = match request {
+        ClientRequest::Login(login) => login,
+        ClientRequest::Cancel(cancel) => return Outcome::Forward(cancel),
+        ClientRequest::Tls => return Outcome::Untold,
+    };
+    let refusal = login.refusal(is_encrypted, is_standby(context.common.server_pid.load(Relaxed)));
+    let is_sent = stream.write_all(&refusal).await.is_ok() && stream.flush().await.is_ok();
+    if is_sent { Outcome::Told } else { Outcome::Untold }
+}
+
+/// The server runs in its data directory, and removes this file when it is promoted.
+fn is_standby(postmaster: i32) -> bool {
+    Path::new(&format!("/proc/{postmaster}/cwd/standby.signal")).exists()
 }
 
 #[cfg(test)]

@@ -13,14 +13,18 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustls::{
     ServerConfig,
+    crypto::ring::kx_group,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{Acceptor, NoServerSessionStorage},
 };
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::sleep,
+};
 use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 
 use super::{
-    budget::{Budget, Reception},
+    budget::{Account, Answer, Budget, Reception},
     handle::Common,
 };
 use crate::{config::GateConfig, kernel::clock::thread_cpu_time};
@@ -56,7 +60,13 @@ impl Certificate {
             deprecated,
             reason = "it lacks post-quantum key exchange, which would cost CPU to protect a refusal"
         )]
-        let provider = rustls::crypto::ring::default_provider();
+        let mut provider = rustls::crypto::ring::default_provider();
+        // P-384 takes ten times as long, and every client has one of these.
+        provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
+        // Most CPUs have instructions for SHA-256, but not for SHA-384.
+        provider.cipher_suites.sort_by_key(|suite| {
+            !suite.suite().as_str().is_some_and(|name| name.ends_with("SHA256"))
+        });
         let config = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -64,6 +74,7 @@ impl Certificate {
         let mut config = config.with_context(|| {
             format!("the tls_cert and tls_key of gate \"{}\" do not work together", gate.name())
         })?;
+        config.ignore_client_order = true;
         // Direct TLS requires it.
         config.alpn_protocols = vec![b"postgresql".into()];
         config.session_storage = Arc::new(NoServerSessionStorage {});
@@ -82,33 +93,50 @@ impl Tls {
         Self { budget: Budget::new(cpus, Instant::now()).into(), has_warned: false.into() }
     }
 
-    pub fn will_talk_to(&self, client: IpAddr, common: &Common) -> bool {
-        let mut budget = self.budget.borrow_mut();
+    /// None if the client must do without a handshake.
+    pub async fn wait_for_turn(&self, client: IpAddr, common: &Common) -> Option<Turn<'_>> {
         if !common.certificate.lock().unwrap().is_throw_away {
-            budget.forgive();
+            self.budget.borrow_mut().forgive();
         }
-        budget.allows(client, Instant::now())
+        let since = Instant::now();
+        loop {
+            let answer = self.budget.borrow_mut().ask(client, since, Instant::now());
+            match answer {
+                Answer::Now(account) => return Some(Turn { tls: self, client, account }),
+                Answer::After(pause) => sleep(pause).await,
+                Answer::Never => return None,
+            }
+        }
     }
+}
 
-    /// Holds a dialogue inside TLS. None if there is no CPU time for it, or the client leaves.
+/// Leave for one handshake.
+pub struct Turn<'t> {
+    tls: &'t Tls,
+    client: IpAddr,
+    account: Account,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.tls.budget.borrow_mut().end(self.account);
+    }
+}
+
+impl Turn<'_> {
+    /// Holds a dialogue inside TLS. None if the client leaves.
     pub async fn talk<S: AsyncRead + AsyncWrite + Unpin, T>(
-        &self,
+        self,
         stream: S,
-        client: IpAddr,
         common: &Common,
         dialogue: impl AsyncFnOnce(&mut TlsStream<S>) -> io::Result<T>,
     ) -> Option<T> {
         let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await.ok()?;
-        // Asked again, since a whole burst may have been promised the same CPU time.
-        if !self.will_talk_to(client, common) {
-            return None;
-        }
-        self.budget.borrow_mut().begin(client);
         let Certificate { config, is_throw_away } = common.certificate.lock().unwrap().clone();
         let result =
             self.charged(async { dialogue(&mut hello.into_stream(config).await?).await }).await;
         if is_throw_away {
-            self.note(client, reception(&result), common);
+            self.note(reception(&result), common);
         }
         result.ok()
     }
@@ -118,17 +146,17 @@ impl Tls {
         poll_fn(|context| {
             let before = thread_cpu_time();
             let poll = work.as_mut().poll(context);
-            self.budget.borrow_mut().spend(thread_cpu_time() - before);
+            self.tls.budget.borrow_mut().spend(self.account, thread_cpu_time() - before);
             poll
         })
         .await
     }
 
     /// A reset alarms a client less than a certificate that it cannot trust.
-    fn note(&self, client: IpAddr, reception: Reception, common: &Common) {
-        let (mut budget, now) = (self.budget.borrow_mut(), Instant::now());
+    fn note(&self, reception: Reception, common: &Common) {
+        let (mut budget, client, now) = (self.tls.budget.borrow_mut(), self.client, Instant::now());
         budget.received(client, reception, now);
-        if budget.shuns(client, now) && !self.has_warned.replace(true) {
+        if budget.shuns(client, now) && !self.tls.has_warned.replace(true) {
             tracing::warn!(
                 gate = *common.gate_name.lock().unwrap(),
                 "{client} rejected the throw-away certificate, so its refusals are now resets; \
@@ -147,9 +175,9 @@ fn reception<T>(result: &io::Result<T>) -> Reception {
     }
 }
 
-/// An elliptic curve signs some twenty times faster than RSA.
+/// P-256 signs some twenty times faster than RSA or P-384.
 fn throw_away() -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
-    let key = rcgen::KeyPair::generate()?;
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let mut parameters = rcgen::CertificateParams::default();
     parameters
         .distinguished_name

@@ -69,7 +69,7 @@ proptest! {
         match request {
             Ok(ClientRequest::Tls) => prop_assert!(may_encrypt && rest.starts_with(SSL)),
             Ok(ClientRequest::Cancel(cancel)) => prop_assert!(cancel.len() <= 268 && rest.starts_with(&cancel)),
-            Ok(ClientRequest::Login) => prop_assert!(answers.len() == 3 || !rest.starts_with(SSL)),
+            Ok(ClientRequest::Login(_)) => prop_assert!(answers.len() == 3 || !rest.starts_with(SSL)),
             Err(error) => prop_assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof),
         }
     }

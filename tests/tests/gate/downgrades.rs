@@ -1,0 +1,71 @@
+//! A client that prefers TLS, as most do by default, never ends up without it.
+
+use std::{fs, process::Command};
+
+use anyhow::Result;
+use lab::{Lab, drivers::Driver, process::Process, wait, wire::tls::Version};
+
+use crate::support::{ALIVE, REFUSAL, exit_codes, storm};
+
+/// The server logs each login, and whether it is encrypted.
+fn lab() -> Result<Lab> {
+    let mut lab = Lab::encrypted(Version::Tls13)?;
+    lab.database.restart_with_settings("log_connections = on")?;
+    Ok(lab)
+}
+
+fn by_default(command: &mut Command) -> &mut Command {
+    command.env_remove("PGSSLMODE")
+}
+
+/// Whether they were let in or not.
+#[track_caller]
+fn assert_no_plaintext_logins(lab: &Lab) {
+    let log = lab.database.log();
+    let logins = Vec::from_iter(log.lines().filter(|line| line.contains("connection authorized")));
+    assert!(!logins.is_empty());
+    assert_eq!(logins.iter().find(|login| !login.contains("SSL enabled")), None);
+    assert_eq!(log.lines().find(|line| line.contains("no encryption")), None);
+}
+
+/// Some forty attempts of libpq's are refused, from the address of a storm that needs handshakes.
+fn drivers_keep_to_tls(lab: &Lab, drivers: &[Driver]) -> Result<()> {
+    let gate = lab.gate()?;
+    let start = |driver: &Driver| Process::start(by_default(&mut driver.command(lab)), lab.dir());
+    let mut applications = drivers.iter().map(start).collect::<Result<Vec<_>>>()?;
+    applications.iter_mut().try_for_each(|application| application.wait_for_log(": ok"))?;
+    let storm = storm(lab, &gate)?;
+    applications.iter_mut().try_for_each(|application| application.wait_for_log(REFUSAL))?;
+
+    let psql = || Process::start(by_default(&mut Driver::Psql.command(lab)), lab.dir());
+    let loops = (0..8).map(|_| psql()).collect::<Result<Vec<_>>>()?;
+    wait::until("libpq has often been refused", || {
+        Ok(loops.iter().map(|it| it.log().matches(REFUSAL).count()).sum::<usize>() >= 40)
+    })?;
+    let mut probe = lab.tool("pg_isready");
+    assert_eq!(exit_codes(lab, by_default(probe.arg("--timeout=20")))?, [ALIVE; 4]);
+    storm.stop()?;
+    assert_no_plaintext_logins(lab);
+    Ok(())
+}
+
+#[test]
+fn no_driver_falls_back_to_plaintext() -> Result<()> {
+    drivers_keep_to_tls(&lab()?, &Driver::ALL)
+}
+
+#[test]
+fn hostssl_rules_reject_nobody() -> Result<()> {
+    let mut lab = lab()?;
+    let rules = lab.ask("SHOW hba_file")?.concat();
+    fs::write(&rules, fs::read_to_string(&rules)?.replace("host ", "hostssl "))?;
+    lab.database.restart()?;
+    drivers_keep_to_tls(&lab, &Driver::ALL)
+}
+
+#[test]
+fn libpq_does_not_fall_back_on_a_standby() -> Result<()> {
+    let mut lab = lab()?;
+    let _primary = lab.add_primary()?;
+    drivers_keep_to_tls(&lab, &[])
+}
