@@ -37,16 +37,42 @@ pub struct Handshake {
     pub origin: Origin,
 }
 
-/// The head of an event in the ring, followed by the parked packet. There are two shorter events,
-/// told apart by their size: an [`Origin`] alone names a replica, and one word is a wake-up.
+/// The head of an event in the ring, followed by the parked packet. Shorter events are told apart
+/// by their size: a [`Cancel`], an [`Origin`] that names a replica, and a word that only wakes.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Parked {
     pub id: RecordId,
     pub origin: Origin,
-    pub size: u32,
+    pub size: u16,
+    /// A [`Why`].
+    pub why: u16,
     /// The interface that it came in on, which is the scope of a link-local address.
     pub interface: u32,
+}
+
+/// Why a packet is handed to the daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Why {
+    NoSlot,
+    /// It may cancel a parked request, and must not overtake that.
+    MayCancel,
+    /// It is a SYN that cannot wait, in an overload.
+    Refuse,
+}
+
+impl Parked {
+    pub fn why(&self) -> Why {
+        [Why::NoSlot, Why::MayCancel, Why::Refuse][usize::from(self.why).min(2)]
+    }
+}
+
+/// A backend was told to cancel its statement while that was parked.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, packed)]
+pub struct Cancel {
+    pub id: RecordId,
+    pub pid: u32,
 }
 
 /// The most networks, and the most cgroups, in all classes of one gate.

@@ -2,7 +2,7 @@
 
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 
-use crate::wire::{MARGIN, Payload, Protocol, Reader, Status, postgres, tls};
+use crate::wire::{MARGIN, Payload, Protocol, Reader, Status, tls};
 
 const READY: &[u8] = b"Z\0\0\0\x05I";
 
@@ -88,9 +88,9 @@ proptest! {
         let verdicts = |around: &[u8]| {
             let mut reader = Reader::default();
             let mut judge = |payload: &Payload<[u8]>| (
-                protocol.hear(&mut reader, payload),
+                protocol.read_login(&mut reader, payload),
                 protocol.read(&mut reader, payload),
-                protocol.is_goodbye(payload, tls::Overhead::of(overhead, 0)),
+                protocol.intent(payload, tls::Overhead::of(overhead, 0)),
                 tls::is_record(payload),
             );
             Vec::from_iter(dialogue.iter().map(|bytes| within(around, bytes, &mut judge)))
@@ -127,19 +127,7 @@ proptest! {
     /// id could spell the size of a binlog event.
     #[test]
     fn a_whole_mysql_reply_outside_a_transaction_is_idle(reply in mysql_reply(2, 32)) {
-        let status = if reply.len() == 16 { Status::Other } else { Status::Idle };
+        let status = if reply.len() == 16 { Status::InTransaction } else { Status::Idle };
         prop_assert_eq!(statuses(Protocol::Mysql, &reply, &[]), [(reply.len(), status)]);
-    }
-
-    #[test]
-    fn only_a_cancel_request_names_a_backend(
-        len in prop_oneof![0..300u32, any::<u32>()],
-        code in 80_877_101..80_877_105u32,
-        pid: u32,
-        kept in 0..=16usize,
-    ) {
-        let request = [len, code, pid, 0].map(u32::to_be_bytes).concat();
-        let is_cancel = code == 80_877_102 && (16..=268).contains(&len) && kept >= 12;
-        prop_assert_eq!(postgres::cancelled_pid(&request[..kept]), is_cancel.then_some(pid));
     }
 }

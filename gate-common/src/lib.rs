@@ -5,8 +5,9 @@
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
 
 pub mod abi;
+pub mod admit;
+pub mod backend;
 pub mod conn;
-pub mod cost;
 #[cfg(test)]
 mod fuzz;
 #[cfg(test)]
@@ -18,6 +19,7 @@ pub mod shape;
 pub mod slots;
 pub mod stats;
 pub mod table;
+pub mod task;
 pub mod time;
 pub mod wire;
 pub mod word;

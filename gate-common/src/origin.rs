@@ -1,5 +1,7 @@
 //! Who a connection's client is: its class and its valve.
 
+use crate::segment::halves;
+
 /// The most classes of one gate, with the default.
 pub const CLASSES: usize = 32;
 
@@ -38,8 +40,8 @@ pub enum Treatment {
     Usual,
     /// Counted, and never parked.
     Bypass,
-    /// Its requests wait in the elastic lane.
-    Elastic,
+    /// Its new connections are never refused.
+    Patient,
 }
 
 /// One client: a cgroup on this host, or else a hash of an address.
@@ -55,9 +57,9 @@ impl ClientId {
     }
 
     pub fn of_address(address: [u8; 16]) -> Self {
-        let number = u128::from_ne_bytes(address);
+        let [high, low] = halves(address);
         let mix = |half: u64| half.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
-        Self(mix(mix(number as u64) ^ (number >> 64) as u64) | Self::ADDRESS)
+        Self(mix(mix(high) ^ low) | Self::ADDRESS)
     }
 
     pub fn cgroup(self) -> Option<u64> {
@@ -70,11 +72,14 @@ impl ClientId {
 pub struct Origin {
     pub client: ClientId,
     pub class: ClassId,
-    padding: [u8; 7],
+    /// The class that its cgroup alone would give it.
+    pub cgroup_class: ClassId,
+    padding: [u16; 3],
 }
 
 impl Origin {
-    pub fn new(client: ClientId, class: ClassId) -> Self {
-        Self { client, class, padding: [0; 7] }
+    pub fn new(client: ClientId, by_address: Match, by_cgroup: Match) -> Self {
+        let (class, cgroup_class) = (by_address.min(by_cgroup).class(), by_cgroup.class());
+        Self { client, class, cgroup_class, padding: [0; 3] }
     }
 }

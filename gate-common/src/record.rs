@@ -110,9 +110,14 @@ pub struct Record {
     pub syn_seq: Word,
     /// When the daemon last asked whether its backend sleeps.
     pub checked: Word,
+    kept_waiting: Word,
 }
 
 const CLIENT: u64 = 1 << 32;
+
+/// A client that hangs up after waiting this long has given up. One that does so sooner was only
+/// probing the port, or closes its half after each request.
+pub(crate) const MIN_PATIENCE: Nanos = Nanos::millis(100);
 
 impl Record {
     /// When it began to wait, to hold, or to be shed.
@@ -146,8 +151,19 @@ impl Record {
         });
     }
 
-    pub(crate) fn forget_backend(&self) {
+    /// Whether it was granted only after a wait that a client may not sit out.
+    pub fn was_kept_waiting(&self) -> bool {
+        self.kept_waiting.get() != 0
+    }
+
+    pub(crate) fn end_wait(&self, now: Nanos) {
+        self.kept_waiting.set((now.since(self.since()) >= MIN_PATIENCE).into());
+        self.restart(now);
+    }
+
+    pub(crate) fn clear(&self) {
         self.awaits.set(0);
+        self.kept_waiting.set(0);
     }
 
     pub(crate) fn restart(&self, now: Nanos) {

@@ -46,6 +46,12 @@ pub fn mapped([a, b, c, d]: [u8; 4]) -> [u8; 16] {
     [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d]
 }
 
+/// An address as two numbers. A `u128` would align its stack slot to 16, which crashes LLVM for BPF.
+pub fn halves(address: [u8; 16]) -> [u64; 2] {
+    let [a, b, c, d, e, f, g, h, low @ ..] = address;
+    [[a, b, c, d, e, f, g, h], low].map(u64::from_be_bytes)
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Segment {
     pub seq: Seq,
@@ -82,6 +88,11 @@ fn skip_extensions(packet: &(impl Packet + ?Sized), mut next: u8) -> Option<u32>
 }
 
 impl Segment {
+    /// One that no packet stands behind, for tests and simulations.
+    pub fn data(seq: Seq, ack: Seq, len: u32) -> Self {
+        Self { seq, ack, len, ..Self::default() }
+    }
+
     /// None for anything but TCP.
     pub fn parse(packet: &(impl Packet + ?Sized)) -> Option<Self> {
         let ip = packet.read::<10>(0)?;
@@ -148,33 +159,44 @@ impl Segment {
         Some(Tuple { client, server, client_port })
     }
 
-    /// Whether a late copy means what the original did. It may not with IP options or extension
-    /// headers, or under MPTCP, Fast Open, MD5, AO or a TCP option yet to be invented.
-    pub fn is_replayable(&self, packet: &(impl Packet + ?Sized)) -> bool {
+    pub fn fitness(&self, packet: &(impl Packet + ?Sized)) -> Fitness {
         let plain_ip = match packet.read(0) {
             Some([first]) if first >> 4 == 4 => self.tcp_at == IPV4_HEADER,
             _ => self.tcp_at == IPV6_HEADER,
         };
-        if !plain_ip || self.flags & (URG | RST) != 0 || (self.is_syn() && self.len > 0) {
-            return false;
-        }
         let mut at = self.tcp_at + 20;
+        let mut plain =
+            plain_ip && self.flags & (URG | RST) == 0 && !(self.is_syn() && self.len > 0);
         for _ in 0..12 {
-            if at >= self.payload_at {
-                return true;
-            }
-            let step = match packet.read(at) {
-                Some([0]) => return true,
+            let step = match if at < self.payload_at { packet.read(at) } else { Some([0]) } {
+                Some([0]) => return if plain { Fitness::Replayable } else { Fitness::Refusable },
                 Some([1]) => Some([1]),
-                // MSS, window scale, SACK, timestamps, and accurate ECN.
-                Some([2..=5 | 8 | 172 | 174]) => packet.read(at + 1),
-                _ => None,
+                // MD5 and AO.
+                Some([19 | 29]) => return Fitness::Signed,
+                Some([kind]) => {
+                    // MSS, window scale, SACK, timestamps, and accurate ECN.
+                    plain &= matches!(kind, 2..=5 | 8 | 172 | 174);
+                    packet.read(at + 1)
+                }
+                None => None,
             };
-            let Some([step]) = step else { return false };
+            let Some([step]) = step else { break };
             at = crate::stats::opaque(at + u32::from(step));
         }
-        false
+        Fitness::Refusable
     }
+}
+
+/// What a late copy of a segment is good for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fitness {
+    /// It means what the original did.
+    Replayable,
+    /// It may not: it has IP options or extension headers, or is under MPTCP, Fast Open or a TCP
+    /// option yet to be invented. A SYN is still good enough to reach the refuser.
+    Refusable,
+    /// Only the server has the key to answer it.
+    Signed,
 }
 
 #[cfg(test)]
@@ -194,7 +216,7 @@ mod tests {
     }
 
     fn replayable(packet: &[u8]) -> bool {
-        Segment::parse(packet).unwrap().is_replayable(packet)
+        Segment::parse(packet).unwrap().fitness(packet) == Fitness::Replayable
     }
 
     #[test]
@@ -233,7 +255,7 @@ mod tests {
         fn the_payload_lies_within_any_packet(version in 0x40..0x70u8, rest in prop::collection::vec(any::<u8>(), 0..120)) {
             let packet = &[&[version, 0, 0, 0, 0, 0, TCP, 0, 0, TCP], &rest[..]].concat()[..];
             if let Some(segment) = Segment::parse(packet) {
-                segment.is_replayable(packet);
+                segment.fitness(packet);
                 segment.tuple(packet);
                 prop_assert_eq!(segment.payload_at + segment.len, packet.size());
             }

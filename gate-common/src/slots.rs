@@ -2,47 +2,26 @@
 
 use crate::{stats::opaque, time::Nanos, word::Word};
 
-/// A line with slots of its own, so that nobody waits behind far longer work.
+/// A line with slots of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Lane {
     /// New connections, from their SYN through their first requests.
     #[default]
     Newcomers,
-    Short,
-    Medium,
-    Long,
-    /// Requests of elastic classes, whatever their cost. It closes while their bucket is empty.
+    Requests,
+    /// Requests of elastic classes. Each comes by the daemon, which keeps their bucket.
     Elastic,
 }
 
 impl Lane {
-    pub const COUNT: usize = 5;
-    pub const ALL: [Self; Self::COUNT] =
-        [Self::Newcomers, Self::Short, Self::Medium, Self::Long, Self::Elastic];
-    /// Those that go by cost.
-    pub const REQUESTS: [Self; 3] = [Self::Short, Self::Medium, Self::Long];
-
-    /// The lane for a connection's requests. None for cheap ones: a grant would cost a good part
-    /// of what they do, and they are what releases a session's locks.
-    pub fn for_cost(cost: Nanos) -> Option<Self> {
-        if cost < Nanos::micros(200) {
-            None
-        } else if cost < Nanos::millis(3) {
-            Some(Self::Short)
-        } else if cost < Nanos::millis(50) {
-            Some(Self::Medium)
-        } else {
-            Some(Self::Long)
-        }
-    }
+    pub const COUNT: usize = 3;
+    pub const ALL: [Self; Self::COUNT] = [Self::Newcomers, Self::Requests, Self::Elastic];
 
     pub fn from_bits(bits: u64) -> Self {
         match bits as u8 {
             0 => Self::Newcomers,
-            1 => Self::Short,
-            2 => Self::Medium,
-            3 => Self::Long,
+            1 => Self::Requests,
             _ => Self::Elastic,
         }
     }
@@ -55,7 +34,7 @@ impl Lane {
     /// How long a waiter may wait. Then a new connection is shed, and a request is let in.
     pub const fn longest_wait(self) -> Nanos {
         match self {
-            Self::Newcomers => Nanos::millis(5_000),
+            Self::Newcomers => Nanos::millis(10_000),
             _ => Nanos::millis(3_000),
         }
     }
@@ -83,7 +62,6 @@ impl Count {
 pub struct Slots {
     pub(crate) count: Word,
     width: Word,
-    usual_cost: Word,
 }
 
 impl Slots {
@@ -99,13 +77,8 @@ impl Slots {
         self.width.set(width.into());
     }
 
-    /// What the lane's requests have lately cost.
-    pub fn usual_cost(&self) -> Nanos {
-        Nanos(self.usual_cost.get())
-    }
-
-    pub fn set_usual_cost(&self, cost: Nanos) {
-        self.usual_cost.set(cost.0);
+    pub(crate) fn is_twice_full(&self) -> bool {
+        u64::from(self.count().holders) >= 2 * self.width.get()
     }
 
     fn has_room(&self, count: Count) -> bool {

@@ -78,11 +78,9 @@ pub fn opaque<T: Copy>(value: T) -> T {
 
 /// Holds that ended because the work was done.
 #[repr(C)]
-pub struct Finished {
+pub struct Holds {
     pub count: Word,
     pub nanos: Word,
-    /// The CPU time of the requests among them.
-    pub cpu_nanos: Word,
 }
 
 #[repr(C, align(64))]
@@ -94,11 +92,15 @@ pub struct Stats {
     pub at_risk: [Word; CLASSES],
     /// New connections that went on to finish their handshake with the database.
     pub established: Word,
+    /// New connections whose clients gave up unanswered.
+    pub left: Word,
     /// With the database or the refuser: SYNs that were answered, and what came of them.
     pub handshakes_begun: Word,
     pub handshakes_completed: Word,
     pub handshakes_reset: Word,
     pub requests: Word,
+    /// How often a client spoke after the server had, which is about the number of statements.
+    pub turns: Word,
     /// Requests on connections whose replies the gate has never understood.
     pub unreadable_requests: Word,
     /// Those among them that are under TLS.
@@ -106,9 +108,14 @@ pub struct Stats {
     /// How often a client spoke under TLS, which is about how often the probe fires.
     pub tls_turns: Word,
     pub fail_open: [Word; FailOpen::ALL.len()],
-    pub finished: [Finished; Lane::COUNT],
-    /// The CPU time of requests that were not cheap, and ended with no slot.
-    pub unslotted_cpu_nanos: Word,
+    pub finished: [Holds; Lane::COUNT],
+    pub lapses: [Word; Lane::COUNT],
+    /// The CPU time of elastic requests.
+    pub elastic_nanos: Word,
+    /// The time that the database waited for outsiders who would have taken more.
+    pub neighbour_nanos: Word,
+    /// When an outsider took this CPU from the database, if one has it now.
+    pub displaced_at: Word,
     pub longest_hold: Word,
     pub hold: Histogram,
     pub sched_latency: Histogram,
@@ -120,7 +127,7 @@ impl Stats {
         self.fail_open[reason as usize].add(1);
     }
 
-    pub(crate) fn finished(&self, lane: Lane) -> &Finished {
+    pub(crate) fn finished(&self, lane: Lane) -> &Holds {
         &self.finished[lane.index()]
     }
 

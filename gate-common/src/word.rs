@@ -46,8 +46,8 @@ mod host {
             self.atomic().fetch_or(bits, SeqCst)
         }
 
-        /// Compare-and-swap. True for the winner.
-        pub fn replace(&self, from: u64, to: u64) -> bool {
+        /// True for the winner.
+        pub fn compare_exchange(&self, from: u64, to: u64) -> bool {
             self.atomic().compare_exchange(from, to, SeqCst, SeqCst).is_ok()
         }
     }
@@ -80,7 +80,7 @@ mod bpf {
             unsafe { atomic_or::<u64, u64, { SeqCst }>(self.0.as_ptr(), bits) }
         }
 
-        pub fn replace(&self, from: u64, to: u64) -> bool {
+        pub fn compare_exchange(&self, from: u64, to: u64) -> bool {
             // SAFETY: as in `set`.
             unsafe { atomic_cxchg::<u64, { SeqCst }, { SeqCst }>(self.0.as_ptr(), from, to).1 }
         }

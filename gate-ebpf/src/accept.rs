@@ -6,23 +6,22 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockOpsContext},
 };
 use gate_common::{
-    conn::Env,
-    record::{Awaits, State},
+    admit::Env,
+    record::State,
     segment::{Seq, Tuple},
-    slots::Lane,
 };
 
 use crate::{
     env::Kernel,
     maps::{HANDSHAKES, port},
     origin,
-    park::claim,
     socket::{PASS, Socket, address},
     time_wait,
 };
 
 #[sock_ops]
 pub fn established(ctx: SockOpsContext) -> u32 {
+    crate::stack::zero();
     if ctx.op() == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB && ctx.local_port() == port() {
         establish(&ctx);
     }
@@ -56,41 +55,22 @@ fn establish(ctx: &SockOpsContext) -> Option<()> {
     let _ = HANDSHAKES.remove(tuple);
     time_wait::forget(&tuple);
 
-    let now = kernel.now();
-    let conn = socket.new_conn()?;
-    conn.establish(
-        handshake.map_or_else(|| origin::by_address(tuple.client), |it| it.origin),
-        snd_nxt,
-        now,
-    );
-    kernel.table().asked(now);
-    kernel.stats().established.add(1);
-    let awaits = Awaits::Server { pid: None };
-    if let Some(entry) = known.filter(|entry| entry.state() == State::Holding) {
-        entry.record.touch(awaits, now);
-        conn.set_record(entry.id);
-    } else {
-        // A SYN that the client repeated may still be parked.
-        if let Some(entry) = known {
-            entry.shift(State::Free);
-        }
-        // Its slot lapsed during a slow handshake, or it was never given one.
-        let entry = claim(&kernel, Lane::Newcomers, conn.hint(), awaits)?;
-        entry.shift(State::Holding);
-        conn.set_record(entry.id);
-    }
+    let origin = handshake.map_or_else(|| origin::by_address(tuple.client), |it| it.origin);
+    socket.new_conn()?.establish(origin, snd_nxt, known, &kernel);
     Some(())
 }
 
 // `accept` has no hook of its own, but it asks for the peer's name on the server's behalf.
 #[cgroup_sock_addr(getpeername4)]
 pub fn accept4(ctx: SockAddrContext) -> i32 {
+    crate::stack::zero();
     accept(&ctx);
     PASS
 }
 
 #[cgroup_sock_addr(getpeername6)]
 pub fn accept6(ctx: SockAddrContext) -> i32 {
+    crate::stack::zero();
     accept(&ctx);
     PASS
 }

@@ -10,6 +10,7 @@ use crate::{
 
 #[cgroup_sock(sock_release)]
 pub fn close(ctx: SockContext) -> i32 {
+    crate::stack::zero();
     release(&ctx);
     PASS
 }

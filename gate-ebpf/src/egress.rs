@@ -1,13 +1,13 @@
-//! What the server sends: replies give a connection's status and cost, and free its slot.
+//! What the server sends: replies give a connection's status, and free its slot.
 
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
 use gate_common::{
-    conn::Env,
+    admit::Env,
     wire::{Payload, Reader, Status, tls::Overhead},
 };
 
 use crate::{
-    env::{Kernel, announce_if_replica, current_task, wake_daemon},
+    env::{Kernel, announce_if_replica, sender, wake_daemon},
     origin,
     socket::{PASS, Skb, Socket},
     time_wait,
@@ -16,6 +16,7 @@ use crate::{
 
 #[cgroup_skb(egress)]
 pub fn egress(ctx: SkBuffContext) -> i32 {
+    crate::stack::zero();
     observe(&ctx);
     PASS
 }
@@ -30,12 +31,12 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
     if segment.len == 0 {
         return None;
     }
-    let (payload, task) = (Payload::of(&skb, &segment), current_task());
+    let (payload, sender) = (Payload::of(&skb, &segment), sender());
     let known = socket.conn();
     let (mut reader, writer) = match &known {
-        Some(conn) if conn.is_new(&segment) => (conn.reader, conn.writer(task)),
+        Some(conn) if conn.is_new(&segment) => (conn.reader, conn.writer(sender)),
         Some(_) => return None,
-        None => (Reader::default(), task.pid),
+        None => (Reader::default(), sender.pid),
     };
     let on_wire = kernel.table().protocol().read(&mut reader, &payload);
     let encrypted =
@@ -44,9 +45,7 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
 
     let conn = match known {
         Some(conn) => conn,
-        None if matches!(status, Status::Idle | Status::Replicating)
-            && socket.is_in_namespace() =>
-        {
+        None if socket.is_in_namespace() => {
             let conn = socket.new_conn()?;
             conn.adopt(origin::of_old(&skb, &segment.reply_tuple(&skb)?), &segment);
             conn
@@ -57,7 +56,7 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
     if let Some(write) = encrypted.filter(|_| conn.tls.is_none()) {
         conn.tls = Overhead::of(segment.len, write.len);
     }
-    let wake = conn.reply(&segment, status, task, &kernel);
+    let wake = conn.reply(&segment, status, sender, &kernel);
     announce_if_replica(conn, &kernel);
     wake.then(wake_daemon)
 }

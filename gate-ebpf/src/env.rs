@@ -7,15 +7,11 @@ use aya_ebpf::{
     helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns},
 };
 use gate_common::{
-    conn::{Conn, Env},
-    cost::Task,
-    origin::Origin,
-    stats::Stats,
-    table::Table,
+    admit::Env, backend::Sender, conn::Conn, origin::Origin, stats::Stats, table::Table,
     time::Nanos,
 };
 
-use crate::maps::{CGROUP, EVENTS, TABLE, setting};
+use crate::maps::{CGROUP, EVENTS, REWEIGH, TABLE, setting};
 
 pub struct Kernel(&'static Table);
 
@@ -39,6 +35,13 @@ impl Env for Kernel {
         // SAFETY: the helper takes no arguments.
         Nanos(unsafe { bpf_ktime_get_ns() })
     }
+
+    /// If the ring is full, the daemon finds out within a tick.
+    fn reweigh(&self, pid: u32) {
+        if self.0.is_yielding() {
+            let _ = REWEIGH.output::<u32>(pid, 0);
+        }
+    }
 }
 
 /// If the ring is full, the daemon has events to read and is awake already.
@@ -48,7 +51,7 @@ pub fn wake_daemon() {
 
 pub fn announce_if_replica(conn: &mut Conn, kernel: &Kernel) {
     if conn.is_due_as_replica(kernel) {
-        let _ = EVENTS.output::<Origin>(conn.origin, BPF_RB_NO_WAKEUP.into());
+        let _ = EVENTS.output::<Origin>(conn.origin(kernel.0), BPF_RB_NO_WAKEUP.into());
     }
 }
 
@@ -61,14 +64,25 @@ pub unsafe fn field<T: Copy>(base: *const c_void, offset: u32) -> T {
     unsafe { base.byte_add(offset as usize).cast::<T>().read_volatile() }
 }
 
-pub fn current_task() -> Task {
-    // SAFETY: the helper returns a `task_struct`, and the offsets come from the kernel's BTF.
+/// # Safety
+/// `task` must be a `task_struct` that the verifier knows as one.
+pub unsafe fn pid_of(task: *const c_void) -> u32 {
+    // SAFETY: the caller's promise, and the offset comes from the kernel's BTF.
+    unsafe { field(task, setting(|s| &s.offsets.task_pid)) }
+}
+
+/// # Safety
+/// As for [`pid_of`].
+pub unsafe fn cpu_of(task: *const c_void) -> Nanos {
+    // SAFETY: likewise.
+    Nanos(unsafe { field(task, setting(|s| &s.offsets.task_cpu_time)) })
+}
+
+pub fn sender() -> Sender {
+    // SAFETY: the helper returns a `task_struct`.
     unsafe {
         let task = bpf_get_current_task_btf().cast();
-        Task {
-            pid: field(task, setting(|s| &s.offsets.task_pid)),
-            cpu: Nanos(field(task, setting(|s| &s.offsets.task_cpu_time))),
-        }
+        Sender { pid: pid_of(task), cpu: cpu_of(task) }
     }
 }
 

@@ -3,27 +3,26 @@
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
 use aya_log_ebpf::warn;
 use gate_common::{
-    abi::Handshake,
-    conn::{Action, Env, repeated},
-    origin::Treatment,
-    record::{Awaits, RecordId, State},
+    abi::{Handshake, Why},
+    admit::{self, Env},
+    conn::Action,
+    record::{RecordId, State},
     segment::Segment,
-    slots::Lane,
     stats::FailOpen,
-    table::MOST_WAITERS_IN_LANE,
 };
 
 use crate::{
     env::{Kernel, announce_if_replica, wake_daemon},
     maps::HANDSHAKES,
     origin,
-    park::{claim, overflow, wait},
+    park::wait,
     socket::{DROP, PASS, Skb, Socket},
     time_wait,
 };
 
 #[cgroup_skb(ingress)]
 pub fn ingress(ctx: SkBuffContext) -> i32 {
+    crate::stack::zero();
     judge(&ctx).unwrap_or(PASS)
 }
 
@@ -56,14 +55,11 @@ fn handshake(kernel: &Kernel, skb: &Skb, segment: &Segment) -> Option<i32> {
     }
     if let Some(entry) = kernel.table().find(known) {
         if segment.is_syn() && entry.record.syn_seq.get() == u64::from(segment.seq.0) {
-            return (repeated(&entry, kernel) == Action::Drop).then_some(DROP);
+            return admit::is_still_parked(kernel, &entry).then_some(DROP);
         }
         // The client gave up: it resets the handshake, or has used its port again.
         let follows_syn = u64::from(segment.seq.0.wrapping_sub(1)) == entry.record.syn_seq.get();
-        if (segment.is_syn() || follows_syn)
-            && entry.shift(State::Free)
-            && entry.slots().can_grant()
-        {
+        if (segment.is_syn() || follows_syn) && admit::withdraw(kernel, &entry) {
             wake_daemon();
         }
     }
@@ -72,50 +68,42 @@ fn handshake(kernel: &Kernel, skb: &Skb, segment: &Segment) -> Option<i32> {
     }
 
     let origin = origin::of_syn(skb, segment, &tuple);
-    kernel.stats().offered[origin.class.index()].add(1);
-    let count = kernel.table().slots(Lane::Newcomers).count();
-    if count.holders + count.waiters >= MOST_WAITERS_IN_LANE {
-        kernel.stats().failed_open(FailOpen::TableFull);
-        return None;
-    }
-    let entry = claim(kernel, Lane::Newcomers, segment.seq.0.into(), Awaits::Client)?;
-    entry.record.syn_seq.set(segment.seq.0.into());
+    let entry = admit::offer(kernel, origin, segment.seq)?;
     if let Err(error) = HANDSHAKES.insert(tuple, Handshake { id: entry.id, origin }, 0) {
         warn!(skb.0, "a handshake could not be stored, and passed: error {}", error);
         kernel.stats().failed_open(FailOpen::TableFull);
         entry.shift(State::Free);
         return None;
     }
-    if kernel.table().treatment(origin.class) == Treatment::Bypass {
-        entry.shift(State::Holding);
-        return None;
-    }
-    if entry.try_take() {
+    if admit::take_slot(kernel, &entry, origin) {
         return None;
     }
     if time_wait::is_reused(tuple, entry.record.since()) {
-        return Some(overflow(kernel, &entry, FailOpen::TimeWait));
+        admit::overflow(kernel, &entry, FailOpen::TimeWait);
+        return None;
     }
-    Some(wait(kernel, &entry, origin, skb, segment))
+    Some(wait(kernel, &entry, origin, Why::NoSlot, skb, segment))
 }
 
 fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
+    let hangs_up = segment.is_fin() || segment.is_reset();
+    if segment.len == 0 && !hangs_up {
+        return None;
+    }
+    let (conn, kernel) = (socket.conn()?, Kernel::get()?);
+    if hangs_up {
+        conn.hang_up(segment, &kernel);
+    }
     if segment.len == 0 {
         return None;
     }
-    let conn = socket.conn()?;
-    let kernel = Kernel::get()?;
+    conn.follow_classes(kernel.table(), |was| origin::again(skb, segment, was, kernel.table()));
     let action = conn.receive(segment, skb, &kernel);
     announce_if_replica(conn, &kernel);
     if matches!(action, Action::Pass | Action::Drop) {
         return (action == Action::Drop).then_some(DROP);
     }
-    let entry = claim(&kernel, conn.lane, conn.hint(), conn.awaits_server())?;
-    conn.set_record(entry.id);
-    let passes = match action {
-        Action::Count => entry.shift(State::Holding),
-        Action::Admit => entry.try_take(),
-        _ => false,
-    };
-    (!passes).then(|| wait(&kernel, &entry, conn.origin, skb, segment))
+    let (entry, origin) = (conn.claim(&kernel)?, conn.origin(kernel.table()));
+    let why = action.take_slot(&entry, origin, &kernel).err()?;
+    Some(wait(&kernel, &entry, origin, why, skb, segment))
 }

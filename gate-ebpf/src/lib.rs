@@ -2,8 +2,10 @@
 //!
 //! The verifier checks every pointer here again when the programs are loaded.
 #![no_std]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 
 mod accept;
+mod cancel;
 mod close;
 mod egress;
 mod env;
@@ -14,6 +16,7 @@ mod origin;
 mod park;
 mod sched;
 mod socket;
+mod stack;
 mod time_wait;
 mod tls;
 

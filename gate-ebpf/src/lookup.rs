@@ -4,7 +4,7 @@ use aya_ebpf::{bindings::sk_action::SK_PASS, macros::sk_lookup, programs::SkLook
 use aya_log_ebpf::warn;
 use gate_common::{
     abi::{REFUSER_V4, REFUSER_V6},
-    conn::Env,
+    admit::Env,
     record::State,
     segment::Tuple,
     table::STEER_FOR,
@@ -20,6 +20,7 @@ const IPPROTO_TCP: u32 = 6;
 
 #[sk_lookup]
 pub fn lookup(ctx: SkLookupContext) -> u32 {
+    crate::stack::zero();
     steer(&ctx);
     SK_PASS
 }

@@ -46,6 +46,10 @@ pub static TABLE: Array<Table> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4 << 20, 0);
 
+/// The PIDs of tasks whose weights may have to change.
+#[map]
+pub static REWEIGH: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
 /// The records of connections that have no socket yet. Entries that name a freed record are
 /// harmless, and are left to age out.
 #[map]

@@ -13,7 +13,8 @@ use aya_ebpf::{
 };
 use gate_common::{
     origin::{ClientId, Match, Origin},
-    segment::{Segment, Seq, Tuple},
+    segment::{Segment, Seq, Tuple, halves},
+    table::Table,
 };
 
 use crate::{
@@ -49,7 +50,7 @@ impl Tag {
         } else {
             ClientId::of_cgroup(self.cgroup)
         };
-        Origin::new(client, by_address.min(Match(self.class as u32)).class())
+        Origin::new(client, by_address, Match(self.class as u32))
     }
 }
 
@@ -59,6 +60,7 @@ static TAGS: LruHashMap<Seq, Tag> = LruHashMap::with_max_entries(4096, 0);
 
 #[cgroup_skb(egress)]
 pub fn tag(ctx: SkBuffContext) -> i32 {
+    crate::stack::zero();
     if let Some(syn) = Skb(&ctx).segment().filter(Segment::is_syn) {
         let skb = ctx.skb.skb;
         // SAFETY: `skb` is the context.
@@ -86,6 +88,19 @@ pub fn of_old(skb: &Skb, tuple: &Tuple) -> Origin {
     local_peer(skb, tuple).origin(tuple.client)
 }
 
+/// For an open connection, once the classes have changed. Of a client in another namespace only
+/// its own cgroup is known, and the class that its ancestors gave it before.
+pub fn again(skb: &Skb, segment: &Segment, was: Origin, table: &Table) -> Origin {
+    let Some(tuple) = segment.tuple(skb) else { return was };
+    let mut tag = local_peer(skb, &tuple);
+    if let (0, Some(cgroup)) = (tag.cgroup, was.client.cgroup()) {
+        // SAFETY: the value is copied at once.
+        let own = unsafe { CLASS_CGROUPS.get(cgroup) }.map_or(Match::NONE, |found| *found);
+        tag = Tag { cgroup, class: own.min(table.place_of(was.cgroup_class)).0.into() };
+    }
+    tag.origin(tuple.client)
+}
+
 /// A `bpf_sock_tuple` for IPv6.
 #[repr(C, align(4))]
 struct Lookup {
@@ -98,7 +113,8 @@ struct Lookup {
 fn local_peer(skb: &Skb, tuple: &Tuple) -> Tag {
     let ports = [port(), tuple.client_port].map(|port| (port as u16).to_be_bytes());
     let mut lookup = Lookup { from: tuple.server, to: tuple.client, ports };
-    let is_v4 = u128::from_be_bytes(tuple.client) >> 32 == 0xffff;
+    let [high, low] = halves(tuple.client);
+    let is_v4 = high == 0 && low >> 32 == 0xffff;
     // SAFETY: the tuple is as large as its size says, and the socket is released before the end.
     unsafe {
         let find = |tuple: *mut bpf_sock_tuple, size| {

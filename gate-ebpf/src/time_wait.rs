@@ -3,7 +3,7 @@
 //! By the time ingress sees such a SYN, the old socket has gone and left no trace.
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
-use gate_common::{conn::Env, segment::Tuple, time::Nanos};
+use gate_common::{admit::Env, segment::Tuple, time::Nanos};
 
 use crate::{env::Kernel, maps::setting, socket::Socket};
 
@@ -25,7 +25,7 @@ pub fn closing(socket: Socket, kernel: &Kernel) {
     }
 }
 
-/// Whether this SYN may have ended a TIME_WAIT. With the tuple by reference, LLVM crashes.
+/// Whether this SYN may have ended a TIME_WAIT.
 pub fn is_reused(tuple: Tuple, now: Nanos) -> bool {
     // SAFETY: the value is copied at once.
     matters() && unsafe { CLOSED.get(tuple) }.is_some_and(|&closed| now.since(closed) < LONGEST)

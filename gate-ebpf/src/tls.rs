@@ -10,7 +10,7 @@ use aya_ebpf::{
     programs::ProbeContext,
 };
 use gate_common::{
-    conn::Env,
+    admit::Env,
     segment::Packet,
     wire::{MARGIN, Payload, Reader, Status},
 };
@@ -62,6 +62,7 @@ impl Packet for Buffer {
 /// `SSL_write(ssl, buffer, len)`. A uprobe is set on a file, so it fires for the whole host.
 #[uprobe]
 pub fn ssl_write(ctx: ProbeContext) -> u32 {
+    crate::stack::zero();
     if in_database() {
         classify(&ctx);
     }

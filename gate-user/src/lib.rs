@@ -9,5 +9,6 @@ mod config;
 mod daemon;
 mod kernel;
 mod metrics;
+mod servers;
 mod snapshot;
 mod state_file;

@@ -89,6 +89,7 @@ const METRICS: &[Metric] = &[
     metric("parking_requests", "Whether requests wait for a slot", |gate| {
         gauge(gate.parking_requests)
     }),
+    metric("yielding", "Tasks whose CPU weights are lowered", |gate| gauge(gate.yielding as f64)),
     metric("breaker_open", "Whether parking has stopped because it did harm", |gate| {
         let open = |harm| Value::Gauge((gate.detail.breaker == Some(harm)).into());
         Harm::ALL.into_iter().map(|harm| (Some(("reason", harm.label())), open(harm))).collect()

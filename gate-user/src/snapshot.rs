@@ -46,6 +46,9 @@ pub struct GateSnapshot {
     pub waiting_requests: u32,
     pub overloaded: bool,
     pub parking_requests: bool,
+    /// Tasks whose CPU weights are lowered, and why none can be, if that is so.
+    pub yielding: usize,
+    pub cannot_yield: Option<String>,
     /// Why parking has stopped, if it has.
     pub breaker: Option<String>,
     pub offered: u64,

@@ -1,12 +1,13 @@
 //! What the server's bytes do to a connection.
 
-use super::{Conn, Env, Turn};
+use super::{Conn, Turn};
 use crate::{
-    cost::Task,
-    origin::Treatment,
+    admit::Env,
+    backend::Sender,
     record::{Awaits, RecordId, State},
     segment::Segment,
-    slots::Lane,
+    table::Pacing,
+    task::Serves,
     time::Nanos,
     wire::Status,
 };
@@ -17,78 +18,91 @@ impl Conn {
         !self.opaque && reply.end().is_after(self.sent)
     }
 
-    /// The backend that wrote the reply which `task` is sending.
-    pub fn writer(&self, task: Task) -> u32 {
-        self.meter.pid().filter(|_| self.is(Turn::Server)).unwrap_or(task.pid)
+    /// The backend that wrote the reply which is being sent.
+    pub fn writer(&self, sender: Sender) -> u32 {
+        self.backend.pid().filter(|_| self.is(Turn::Server)).unwrap_or(sender.pid)
     }
 
     /// The server sent new data. True if the daemon must be woken.
-    pub fn reply(&mut self, segment: &Segment, status: Status, task: Task, env: &impl Env) -> bool {
+    pub fn reply(
+        &mut self,
+        segment: &Segment,
+        status: Status,
+        sender: Sender,
+        env: &impl Env,
+    ) -> bool {
         self.sent = segment.end();
-        if !self.settled && self.meter.pid().is_none() {
-            env.table().greeted(env.now());
-        }
-        let was_idle = self.is(Turn::Idle);
-        self.meter.sent(task, !self.is(Turn::Server));
-
-        // Only the id is kept: the compiler may spill an absent entry, which the verifier refuses.
-        let (id, lane, parked) =
-            self.entry(env.table()).map_or((RecordId::NONE, None, false), |it| {
-                (it.id, Some(it.lane()), matches!(it.state(), State::Waiting | State::Granted))
-            });
+        self.note_backend(status, sender, env);
+        let (id, parked) = self.entry(env.table()).map_or((RecordId::NONE, false), |entry| {
+            (entry.id, matches!(entry.state(), State::Waiting | State::Granted))
+        });
         if parked && !segment.ack.is_after(self.expected) {
             // It still works on something older, so the client is pipelining. Leave it alone.
-            self.meter.forget();
             return false;
         }
+        self.expected = segment.ack;
 
-        if matches!(status, Status::AcceptsTls | Status::DeclinesTls) {
-            env.table().set_declines_tls(status == Status::DeclinesTls);
+        match status {
+            Status::Idle => return self.idle(id, env),
+            Status::Unchanged if self.asked_when_idle => return self.idle(id, env),
+            Status::AcceptsTls | Status::DeclinesTls => {
+                env.table().set_declines_tls(status == Status::DeclinesTls);
+            }
+            Status::Replicating => self.announce_at = self.announce_at.max(Nanos(1)),
+            Status::Answered => {
+                self.answers = 2;
+                self.opaque = !self.is_newcomer(env);
+            }
+            _ => {}
         }
-        if status == Status::Replicating {
-            self.announce_at = self.announce_at.max(Nanos(1));
-        }
-        if status == Status::Answered {
-            self.answers = 2;
-            self.opaque = !self.is_newcomer(env);
-        }
+        self.turn.set(if status == Status::Begun { Turn::Begun } else { Turn::Server } as u64);
         if matches!(status, Status::Answered | Status::Failed) {
-            self.turn.set(Turn::Server as u64);
             return self.rest(id, env);
         }
-        if status != Status::Idle {
-            self.turn.set(Turn::Server as u64);
-            return match env.table().find(id) {
-                // The parked bytes got in by another way.
-                Some(entry) if parked => entry.finish(env.stats(), env.now()),
-                Some(entry) => {
-                    entry.record.touch(self.awaits_server(), env.now());
-                    false
-                }
-                None => false,
-            };
+        let Some(entry) = env.table().find(id) else { return false };
+        if parked {
+            // The parked bytes got in by another way.
+            return entry.finish(env.stats(), env.now());
         }
+        let is_ready = matches!(status, Status::Begun | Status::InTransaction | Status::Unchanged);
+        entry.record.touch(if is_ready { Awaits::Client } else { self.awaits_server() }, env.now());
+        false
+    }
 
-        // Elastic work is charged even if its slot has lapsed.
-        let elastic = (self.answers > 0 && self.treatment(env) == Treatment::Elastic)
-            .then_some(Lane::Elastic);
-        let (lane, spent) = (elastic.or(lane), self.meter.spent());
-        if let Some(lane) = lane {
-            env.stats().finished(lane).cpu_nanos.add(spent.0);
-        } else if self.answers > 0 && Lane::for_cost(spent).is_some() {
-            env.stats().unslotted_cpu_nanos.add(spent.0);
+    fn note_backend(&mut self, status: Status, sender: Sender, env: &impl Env) {
+        if !self.settled {
+            let now = env.now();
+            if self.backend.pid().is_none() {
+                env.table().greeted(now);
+            }
+            if self.is(Turn::Client) {
+                self.served_for.0 += now.since(self.asked_at).0;
+            }
         }
-        // A login says nothing of requests. Two answers in a row mean a pipeline.
-        if was_idle || self.answers == 0 {
-            self.meter.forget();
-        } else {
-            self.meter.answered();
+        // In a pool of threads, the one that was asked need not be the one that answers.
+        if let Some(task) = self.task(env.table()) {
+            task.answer();
+        }
+        let is_new = self.backend.sent(sender, !self.is(Turn::Server));
+        let is_replica = status == Status::Replicating || self.announce_at != Nanos(0);
+        if let Some(task) = self.task(env.table())
+            && (is_new || is_replica || task.serves() == Serves::Nobody)
+        {
+            let whom = if is_replica { Serves::Replica } else { Serves::Client };
+            task.serve(whom, self.origin.class);
+        }
+    }
+
+    fn idle(&mut self, id: RecordId, env: &impl Env) -> bool {
+        // Elastic work is charged even if its slot has lapsed.
+        let cpu = self.backend.take_cpu();
+        if self.is_elastic(env.table()) {
+            env.stats().elastic_nanos.add(cpu.0);
         }
         self.answers = self.answers.saturating_add(1).min(2);
-        if Lane::for_cost(self.meter.cost()).is_some() {
+        if env.table().pacing() == Pacing::Transactions {
             self.idle_since = env.now();
         }
-        self.expected = segment.ack;
         self.turn.set(Turn::Idle as u64);
         self.rest(id, env)
     }
@@ -107,7 +121,7 @@ impl Conn {
         // Once the turn has changed, the record may already be that of the next request.
         let latest = RecordId(self.record.get());
         if latest != RecordId::NONE && env.table().is_gone(latest) {
-            self.record.replace(latest.0, RecordId::NONE.0);
+            self.record.compare_exchange(latest.0, RecordId::NONE.0);
         }
         wake
     }

@@ -1,30 +1,26 @@
 //! What a client's bytes do to a connection.
 
-use super::{Conn, Env, Turn};
+use super::{Conn, Turn};
 use crate::{
-    origin::Treatment,
+    abi::Why,
+    admit::{self, Env},
+    origin::Origin,
     record::State,
     segment::{Packet, Segment},
     slots::Lane,
     stats::FailOpen,
-    table::Entry,
+    table::{Entry, Pacing},
     time::Nanos,
-    wire::{Payload, tls},
+    wire::{Intent, Payload, tls},
 };
 
-/// A session that rests this many times as long as it works would be run at once by the scheduler.
-const LIGHT_RESTS: u64 = 16;
-/// A request is far shorter than its lane's usual ones if they cost this many times as much.
-const FAR_SHORTER: u64 = 4;
-/// Short requests that come back to back follow the first through the line: one, and more until
-/// they have had this much CPU.
-const RUN: Nanos = Nanos::millis(1);
+/// A session that has been idle for this long is no part of a convoy, whose members come straight
+/// back. It would gain nothing by waiting among them.
+const RESTED: Nanos = Nanos::millis(10);
 /// A retransmission that comes this soon after the grant may only have overtaken the replay.
 const REPLAY_TAKES: Nanos = Nanos::millis(5);
 
 /// What ingress must do with a segment, in [`Conn::lane`].
-///
-/// The lane is no payload here: the compiler may spill an unset one, which the verifier refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Pass,
@@ -34,8 +30,19 @@ pub enum Action {
     Count,
     /// Take a slot, or park it.
     Admit,
-    /// Park it in any case. It cancels a request which may itself be parked, and must follow it.
+    /// Park it in any case. It may cancel a request that is parked, and must follow that.
     Defer,
+}
+
+impl Action {
+    /// Makes the request's record a holder, or tells why it must wait.
+    pub fn take_slot(self, entry: &Entry, origin: Origin, env: &impl Env) -> Result<(), Why> {
+        match self {
+            Self::Defer => Err(Why::MayCancel),
+            Self::Admit => admit::take_slot(env, entry, origin).then_some(()).ok_or(Why::NoSlot),
+            _ => entry.shift(State::Holding).then_some(()).ok_or(Why::NoSlot),
+        }
+    }
 }
 
 impl Conn {
@@ -50,88 +57,122 @@ impl Conn {
             env.stats().requests.add(1);
             return Action::Pass;
         }
-        let entry = self.entry(env.table());
-        if let Some(entry) =
-            entry.filter(|entry| matches!(entry.state(), State::Waiting | State::Granted))
+        let table = env.table();
+        if let Some(entry) = self.entry(table)
+            && matches!(entry.state(), State::Waiting | State::Granted)
         {
-            // Segments behind the parked one pass, and TCP queues them out of order.
-            if !segment.covers(self.expected) {
-                return Action::Pass;
-            }
-            if entry.state() == State::Granted
-                && !packet.may_be_replay()
-                && env.now().since(entry.record.since()) > REPLAY_TAKES
-            {
-                env.stats().failed_open(FailOpen::ReplayMissed);
-            }
-            return repeated(&entry, env);
+            return self.receive_while_parked(&entry, segment, packet, env);
         }
 
         let turn = self.turn.get();
-        let from_idle = turn == Turn::Idle as u64;
+        let (from_idle, begun) = (turn == Turn::Idle as u64, turn == Turn::Begun as u64);
         // TCP has not checked the sequence number yet.
-        if from_idle && !segment.covers(self.expected) {
+        if turn == Turn::Client as u64 || ((from_idle || begun) && !segment.covers(self.expected)) {
             return Action::Pass;
         }
-        if turn == Turn::Client as u64 || !self.turn.replace(turn, Turn::Client as u64) {
+        let (request, protocol) = (Payload::of(packet, segment), table.protocol());
+        let intent =
+            if self.answers > 0 { protocol.intent(&request, self.tls) } else { Intent::Work };
+        // A client that is leaving may say so twice: in the protocol, and in TLS.
+        if intent == Intent::Silent || (intent == Intent::Goodbye && turn == Turn::Leaving as u64) {
+            self.expected = segment.end();
             return Action::Pass;
         }
-        let request = Payload::of(packet, segment);
-        let protocol = env.table().protocol();
-        if self.answers == 0
-            && protocol.hear(&mut self.reader, &request)
-            && env.table().has_waiting_requests()
-        {
+        let next = if intent == Intent::Goodbye { Turn::Leaving } else { Turn::Client };
+        if !self.turn.compare_exchange(turn, next as u64) || intent == Intent::Goodbye {
+            return Action::Pass;
+        }
+        if self.answers == 0 {
+            protocol.read_login(&mut self.reader, &request);
+        }
+        self.begin_request(from_idle, tls::is_record(&request), env);
+
+        if intent == Intent::MayCancel && from_idle && table.has_waiting_requests() {
             self.release(env);
-            self.expected = segment.seq;
+            self.lane = Lane::Requests;
             return Action::Defer;
         }
-        let goodbye = from_idle && protocol.is_goodbye(&request, self.tls);
-        if !goodbye {
-            self.count_request(from_idle, tls::is_record(&request), env);
-        }
-
-        if let Some(entry) = entry {
+        if let Some(entry) = self.entry(table) {
             entry.record.touch(self.awaits_server(), env.now());
+            if entry.state() == State::Lapsed && entry.lane() == Lane::Newcomers {
+                entry.shift(State::Holding);
+            }
             return Action::Pass;
         }
-        if goodbye || segment.is_fin() {
+        if segment.is_fin() {
             return Action::Pass;
         }
-        if self.is_newcomer(env) {
-            return Action::Count;
+        self.choose_lane(from_idle, begun, env)
+    }
+
+    /// Claims the record that an action other than passing or dropping calls for.
+    pub fn claim<'e>(&self, env: &'e impl Env) -> Option<Entry<'e>> {
+        let entry = admit::claim(env, self.lane, self.hint(), self.awaits_server())?;
+        self.set_record(entry.id);
+        if let Some(task) = self.task(env.table()) {
+            task.set_record(entry.id);
         }
-        if !from_idle {
+        Some(entry)
+    }
+
+    fn receive_while_parked(
+        &self,
+        entry: &Entry,
+        segment: &Segment,
+        packet: &(impl Packet + ?Sized),
+        env: &impl Env,
+    ) -> Action {
+        // Segments behind the parked one pass, and TCP queues them out of order.
+        if !segment.covers(self.expected) {
             return Action::Pass;
         }
-        let treatment = self.treatment(env);
-        self.lane = match Lane::for_cost(self.meter.cost()) {
-            _ if treatment == Treatment::Elastic => Lane::Elastic,
-            Some(lane) => lane,
-            None => return Action::Pass,
-        };
-        let first = treatment == Treatment::Bypass || self.goes_first(env);
-        let cost = self.meter.cost().0;
-        let goes_on = self.run > 0 && u64::from(self.run + 1) * cost < RUN.0;
-        self.run = if !first {
-            1
-        } else if goes_on {
-            self.run + 1
+        if entry.state() == State::Granted
+            && !packet.may_be_replay()
+            && env.now().since(entry.record.since()) > REPLAY_TAKES
+        {
+            env.stats().failed_open(FailOpen::ReplayMissed);
+        }
+        if admit::is_still_parked(env, entry) { Action::Drop } else { Action::Pass }
+    }
+
+    fn choose_lane(&mut self, from_idle: bool, begun: bool, env: &impl Env) -> Action {
+        let pacing = env.table().pacing();
+        let (lane, action) = if self.is_newcomer(env) {
+            (Lane::Newcomers, Action::Count)
+        } else if from_idle && self.is_elastic(env.table()) {
+            (Lane::Elastic, Action::Admit)
+        } else if from_idle && pacing == Pacing::All {
+            (Lane::Requests, Action::Admit)
+        } else if begun && pacing == Pacing::Transactions {
+            let has_rested = env.now().since(self.idle_since) > RESTED;
+            (Lane::Requests, if has_rested { Action::Count } else { Action::Admit })
         } else {
-            0
+            return Action::Pass;
         };
-        if first { Action::Count } else { Action::Admit }
+        self.lane = lane;
+        action
     }
 
     /// Where idleness cannot be seen, each of the client's turns counts as a request.
-    fn count_request(&mut self, from_idle: bool, encrypted: bool, env: &impl Env) {
-        let stats = env.stats();
+    fn begin_request(&mut self, from_idle: bool, encrypted: bool, env: &impl Env) {
+        let (table, stats) = (env.table(), env.stats());
+        self.asked_when_idle = from_idle;
+        if !self.settled {
+            self.asked_at = env.now();
+        }
+        if let Some(task) = self.task(table)
+            && task.ask(self.origin.class)
+            && task.is_lowered()
+        {
+            env.reweigh(task.pid());
+        }
+        stats.turns.add(1);
         if encrypted {
             stats.tls_turns.add(1);
         }
         if from_idle
-            || !env.table().protocol().parks_requests()
-            || (encrypted && env.table().is_probe_resting())
+            || !table.protocol().facts().parks_requests
+            || (encrypted && table.is_probe_resting())
         {
             stats.requests.add(1);
         } else if self.answers == 0 && !self.is_newcomer(env) {
@@ -140,36 +181,4 @@ impl Conn {
             stats.unreadable_tls_requests.add(encrypted.into());
         }
     }
-
-    /// Whether a wait in line would be far longer than the wait for a CPU would have been, or would
-    /// only let the backend's caches go cold between two short requests.
-    fn goes_first(&self, env: &impl Env) -> bool {
-        let (slots, cost) = (env.table().slots(self.lane), self.meter.cost().0);
-        if self.lane != Lane::Short {
-            return cost * FAR_SHORTER < slots.usual_cost().0;
-        }
-        let rested = env.now().since(self.idle_since).0;
-        cost * FAR_SHORTER < slots.usual_cost().0
-            || rested > cost * LIGHT_RESTS
-            || (self.run > 0 && rested < 2 * cost)
-    }
-}
-
-/// A segment that was parked has come again: the client's retransmission, or the replay.
-pub fn repeated(entry: &Entry, env: &impl Env) -> Action {
-    let now = env.now();
-    match entry.state() {
-        State::Waiting if entry.may_keep_waiting(now) => return Action::Drop,
-        State::Waiting if entry.end_wait(State::Holding, now) => {
-            let stale = env.table().is_stale(now);
-            env.stats().failed_open(if stale {
-                FailOpen::StaleHeartbeat
-            } else {
-                FailOpen::LongestWait
-            });
-        }
-        State::Granted => drop(entry.shift(State::Holding)),
-        _ => {}
-    }
-    Action::Pass
 }

@@ -2,20 +2,21 @@ use std::cell::Cell;
 
 use super::*;
 use crate::{
-    cost::Task,
-    record::State,
+    admit,
+    backend::Sender,
+    origin::{Match, Treatment},
     segment::FIN,
     slots::Count,
-    stats::FailOpen,
+    stats::{FailOpen, Stats},
     table::{
         STALE_AFTER,
         tests::{NOW, enter, table},
     },
-    wire::Status,
+    wire::{Protocol, Status},
 };
 
-const CHEAP: Nanos = Nanos::micros(50);
-const COSTLY: Nanos = Nanos::millis(5);
+const PID: u32 = 7;
+const COST: Nanos = Nanos::millis(5);
 
 struct Host {
     table: Box<Table>,
@@ -34,6 +35,8 @@ impl Env for Host {
     fn now(&self) -> Nanos {
         self.now.get()
     }
+
+    fn reweigh(&self, _: u32) {}
 }
 
 /// Both ends of a connection, and the hooks between them.
@@ -53,24 +56,32 @@ impl Session {
         // Sequence numbers wrap during each test.
         let start = Seq(u32::MAX - 35);
         let mut conn = Conn::default();
-        conn.establish(Origin::default(), start, NOW);
-        conn.set_record(enter(&host.table, Lane::Newcomers, 0));
+        host.table.tasks().enrol(PID, Nanos(0));
+        conn.establish(Origin::default(), start, None, &host);
         Self { host, conn, client: start, server: start, delivered: start, cpu: Nanos(0) }
     }
 
-    /// A pooled connection whose requests have been costing this much.
-    fn pooled(cost: Nanos) -> Self {
+    /// A pooled connection whose every request needs a slot.
+    fn pooled() -> Self {
         let mut session = Self::connect();
-        session.query(COSTLY);
-        session.pass_time(NEW_FOR);
-        (0..3).for_each(|_| _ = session.query(cost));
+        session.query();
+        session.pass_time(NEW_UNTIL_AGE);
+        session.query();
+        session.host.table.set_pacing(Pacing::All);
         session
+    }
+
+    fn put_in_class(&mut self, treatment: Treatment, elastic: bool) {
+        let (table, place) = (&self.host.table, Match::new(0, ClassId(1)));
+        table.set_class(place.class(), place, treatment, elastic);
+        table.classes_changed();
+        self.conn.follow_classes(table, |was| Origin::new(was.client, place, Match::NONE));
     }
 
     /// A pooled connection whose request is parked behind another holder.
     fn parked() -> (Self, Segment) {
-        let mut session = Self::pooled(COSTLY);
-        enter(&session.host.table, Lane::Medium, 1);
+        let mut session = Self::pooled();
+        enter(&session.host.table, Lane::Requests, 1);
         let request = session.next();
         assert_eq!(session.deliver(request), Action::Admit);
         assert_eq!(session.state(), Some(State::Waiting));
@@ -91,10 +102,10 @@ impl Session {
     fn deliver(&mut self, segment: Segment) -> Action {
         let action = self.conn.receive(&segment, &[0; 10][..], &self.host);
         if let Action::Admit | Action::Count = action {
-            let entry = self.host.table.claim(self.conn.lane, 0, self.host.now()).unwrap();
-            let full = if action == Action::Count { State::Holding } else { State::Waiting };
-            assert!(entry.try_take() || entry.shift(full));
-            self.conn.set_record(entry.id);
+            let entry = self.conn.claim(&self.host).unwrap();
+            if action.take_slot(&entry, self.conn.origin, &self.host).is_err() {
+                admit::join_line(&entry);
+            }
         }
         if self.state() != Some(State::Waiting) && segment.covers(self.delivered) {
             self.delivered = self.client;
@@ -107,20 +118,21 @@ impl Session {
         self.deliver(segment)
     }
 
-    fn answer(&mut self, cost: Nanos, status: Status) -> bool {
-        self.cpu.0 += cost.0;
+    fn answer(&mut self, status: Status) -> bool {
+        self.cpu.0 += COST.0;
         let segment =
             Segment { seq: self.server, ack: self.delivered, len: 20, ..Segment::default() };
         self.server = segment.end();
         assert!(self.conn.is_new(&segment));
-        let wake = self.conn.reply(&segment, status, Task { pid: 7, cpu: self.cpu }, &self.host);
+        let wake =
+            self.conn.reply(&segment, status, Sender { pid: PID, cpu: self.cpu }, &self.host);
         assert!(!self.conn.is_new(&segment));
         wake
     }
 
-    fn query(&mut self, cost: Nanos) -> Action {
+    fn query(&mut self) -> Action {
         let action = self.send();
-        self.answer(cost, Status::Idle);
+        self.answer(Status::Idle);
         action
     }
 
@@ -137,16 +149,16 @@ impl Session {
 fn a_newcomers_slot_covers_its_login_and_first_request_however_slow() {
     let mut session = Session::connect();
     session.pass_time(Nanos::millis(2_000));
-    session.query(COSTLY);
+    session.query();
     assert_eq!(session.state(), Some(State::Holding));
-    session.query(COSTLY);
+    session.query();
     assert_eq!(session.state(), None);
 }
 
 #[test]
 fn a_newcomer_that_slept_is_counted_again_but_never_parked() {
     let mut session = Session::connect();
-    session.query(COSTLY);
+    session.query();
     session.entry().unwrap().shift(State::Free);
     assert_eq!((session.send(), session.conn.lane), (Action::Count, Lane::Newcomers));
 }
@@ -154,50 +166,104 @@ fn a_newcomer_that_slept_is_counted_again_but_never_parked() {
 #[test]
 fn an_unreadable_stream_is_counted_and_never_parked() {
     let mut session = Session::connect();
-    session.pass_time(NEW_FOR);
+    session.pass_time(NEW_UNTIL_AGE);
     session.entry().unwrap().shift(State::Lapsed);
     for _ in 0..5 {
         assert_eq!(session.send(), Action::Pass);
-        session.answer(COSTLY, Status::Other);
+        session.answer(Status::Other);
     }
     assert_eq!(session.host.stats().unreadable_requests.get(), 5);
 }
 
 #[test]
-fn cheap_requests_pass_even_after_one_long_query() {
-    let mut session = Session::pooled(CHEAP);
-    assert_eq!(session.query(Nanos::millis(100)), Action::Pass);
-    assert_eq!(session.query(CHEAP), Action::Pass);
-    assert_eq!(session.state(), None);
+fn a_newcomer_that_pauses_is_counted_when_it_works_and_a_busy_one_soon_settles() {
+    let mut session = Session::connect();
+    (0..2).for_each(|_| _ = session.query());
+    session.entry().unwrap().shift(State::Free);
+    session.pass_time(Nanos::millis(600));
+    assert_eq!(session.send(), Action::Count);
+    session.pass_time(NEW_UNTIL_SERVED);
+    session.answer(Status::Idle);
+    assert_eq!((session.send(), session.state()), (Action::Pass, None));
+}
+
+#[test]
+fn under_a_trial_only_what_follows_a_prompt_bare_begin_is_parked() {
+    let mut session = Session::pooled();
+    session.host.table.set_pacing(Pacing::Transactions);
+    for (rest, status, expected) in [
+        (0, Status::Idle, Action::Pass),
+        (0, Status::InTransaction, Action::Pass),
+        (0, Status::Begun, Action::Admit),
+        (20, Status::Begun, Action::Count),
+    ] {
+        session.pass_time(Nanos::millis(rest));
+        assert_eq!(session.send(), Action::Pass);
+        session.answer(status);
+        assert_eq!(session.query(), expected, "{status:?}");
+    }
+}
+
+#[test]
+fn only_a_client_that_leaves_unanswered_has_given_up() {
+    for (waited, status, ack, left) in
+        [(200, None, 0, 1), (200, None, 9, 0), (1, None, 0, 0), (200, Some(Status::Idle), 0, 0)]
+    {
+        let mut session = Session::connect();
+        session.query();
+        session.send();
+        session.pass_time(Nanos::millis(waited));
+        status.map(|status| session.answer(status));
+        let fin = Segment::data(session.client, Seq(session.server.0.wrapping_add(ack)), 0);
+        (0..2).for_each(|_| session.conn.hang_up(&fin, &session.host));
+        assert_eq!(session.host.stats().left.get(), left);
+        let task = session.host.table.tasks().get(PID).unwrap();
+        assert_eq!(task.is_abandoned(), status.is_none() && ack == 0);
+    }
+}
+
+#[test]
+fn a_prepare_and_a_close_leave_a_session_idle_and_without_a_slot() {
+    let mut session = Session::pooled();
+    session.host.table.set_protocol(Protocol::Mysql);
+    assert_eq!(session.send(), Action::Admit);
+    session.answer(Status::Unchanged);
+    let close = Segment { len: 9, ..session.next() };
+    assert_eq!(
+        session.conn.receive(&close, &b"\x05\0\0\0\x19\x01\0\0\0"[..], &session.host),
+        Action::Pass
+    );
+    (session.client, session.delivered) = (close.end(), close.end());
+    assert_eq!((session.state(), session.send()), (None, Action::Admit));
 }
 
 #[test]
 fn a_transaction_keeps_its_slot_and_wakes_the_daemon_at_its_end() {
-    let mut session = Session::pooled(COSTLY);
+    let mut session = Session::pooled();
     assert_eq!(session.send(), Action::Admit);
-    enter(&session.host.table, Lane::Medium, 1);
+    enter(&session.host.table, Lane::Requests, 1);
     for _ in 0..3 {
-        assert!(!session.answer(COSTLY, Status::Other));
+        assert!(!session.answer(Status::Other));
         assert_eq!(session.send(), Action::Pass);
         assert_eq!(session.state(), Some(State::Holding));
     }
-    assert!(session.answer(COSTLY, Status::Idle));
+    assert!(session.answer(Status::Idle));
     assert_eq!(session.state(), None);
 }
 
 #[test]
 fn a_lapsed_slot_is_not_taken_again_until_the_session_has_been_idle() {
-    let mut session = Session::pooled(COSTLY);
+    let mut session = Session::pooled();
     session.send();
     session.entry().unwrap().shift(State::Free);
-    session.answer(COSTLY, Status::Other);
-    assert_eq!(session.query(COSTLY), Action::Pass);
+    session.answer(Status::Other);
+    assert_eq!(session.query(), Action::Pass);
     assert_eq!(session.send(), Action::Admit);
 }
 
 #[test]
 fn only_the_expected_byte_starts_a_request() {
-    let mut session = Session::pooled(COSTLY);
+    let mut session = Session::pooled();
     let old =
         Segment { seq: Seq(session.client.0.wrapping_sub(10)), len: 10, ..Segment::default() };
     let (first, second) = (session.next(), session.next());
@@ -240,7 +306,7 @@ fn a_retransmission_passes_when_a_live_daemon_is_overdue() {
 #[test]
 fn a_notification_does_not_disturb_a_parked_request() {
     let (mut session, request) = Session::parked();
-    session.answer(CHEAP, Status::Other);
+    session.answer(Status::Other);
     assert_eq!(session.deliver(request), Action::Drop);
 }
 
@@ -248,7 +314,7 @@ fn a_notification_does_not_disturb_a_parked_request() {
 fn a_request_that_got_in_unseen_stops_waiting() {
     let (mut session, _) = Session::parked();
     session.delivered = session.client;
-    session.answer(COSTLY, Status::Other);
+    session.answer(Status::Other);
     assert_eq!(session.state(), None);
 }
 
@@ -256,57 +322,55 @@ fn a_request_that_got_in_unseen_stops_waiting() {
 fn a_close_ends_the_wait() {
     let (session, _) = Session::parked();
     session.conn.release(&session.host);
-    assert_eq!(session.host.table.slots(Lane::Medium).count(), Count { holders: 1, waiters: 0 });
-}
-
-#[test]
-fn a_pipeline_passes() {
-    let mut session = Session::pooled(COSTLY);
-    session.query(COSTLY);
-    session.answer(COSTLY, Status::Idle);
-    assert_eq!(session.send(), Action::Pass);
+    assert_eq!(session.host.table.slots(Lane::Requests).count(), Count { holders: 1, waiters: 0 });
 }
 
 #[test]
 fn goodbyes_pass() {
-    let mut session = Session::pooled(COSTLY);
+    let mut session = Session::pooled();
     let request = Segment { len: 5, ..session.next() };
     assert_eq!(session.conn.receive(&request, &b"X\0\0\0\x04"[..], &session.host), Action::Pass);
 
-    let mut session = Session::pooled(COSTLY);
+    let mut session = Session::pooled();
     let last = Segment { flags: FIN, ..session.next() };
     assert_eq!(session.deliver(last), Action::Pass);
 }
 
 #[test]
-fn a_class_can_bypass_the_line_or_have_even_cheap_requests_paced() {
-    let mut session = Session::pooled(COSTLY);
-    session.host.table.set_treatment(session.conn.origin.class, Treatment::Bypass);
-    assert_eq!((session.query(COSTLY), session.conn.lane), (Action::Count, Lane::Medium));
+fn an_open_connection_follows_its_class_to_bypass_or_elastic() {
+    let (mut session, _) = Session::parked();
+    session.conn.release(&session.host);
+    session.delivered = session.client;
+    session.answer(Status::Idle);
+    session.put_in_class(Treatment::Bypass, false);
+    session.send();
+    assert_eq!(session.state(), Some(State::Holding));
+    session.answer(Status::Idle);
 
-    let mut session = Session::pooled(CHEAP);
-    session.host.table.set_treatment(session.conn.origin.class, Treatment::Elastic);
-    assert_eq!((session.query(CHEAP), session.conn.lane), (Action::Admit, Lane::Elastic));
-    assert_eq!(session.host.stats().finished(Lane::Elastic).cpu_nanos.get(), CHEAP.0);
+    session.put_in_class(Treatment::Usual, true);
+    assert_eq!((session.query(), session.conn.lane), (Action::Admit, Lane::Elastic));
+    assert_eq!(session.host.stats().elastic_nanos.get(), COST.0);
 }
 
 #[test]
-fn a_cancel_request_is_deferred_only_while_requests_are_parked() {
+fn a_kill_is_deferred_only_while_requests_are_parked() {
     for (waiters, expected) in [(0, Action::Pass), (1, Action::Defer)] {
         let mut session = Session::connect();
-        (0..=waiters).for_each(|hint| _ = enter(&session.host.table, Lane::Short, hint));
-        let request = Segment { len: 16, ..session.next() };
-        let cancel = b"\0\0\0\x10\x04\xd2\x16\x2e\0\0\0\x07key!";
-        assert_eq!(session.conn.receive(&request, &cancel[..], &session.host), expected);
+        session.host.table.set_protocol(Protocol::Mysql);
+        session.query();
+        (0..=waiters).for_each(|hint| _ = enter(&session.host.table, Lane::Requests, hint));
+        let (request, kill) =
+            (Segment { len: 17, ..session.next() }, b"\x0d\0\0\0\x03KILL QUERY 7");
+        assert_eq!(session.conn.receive(&request, &kill[..], &session.host), expected);
     }
 }
 
 #[test]
 fn a_replica_is_announced_now_and_then() {
-    let mut session = Session::pooled(CHEAP);
+    let mut session = Session::pooled();
     assert!(!session.conn.is_due_as_replica(&session.host));
     for _ in 0..2 {
-        session.answer(CHEAP, Status::Replicating);
+        session.answer(Status::Replicating);
         assert!(session.conn.is_due_as_replica(&session.host));
         assert!(!session.conn.is_due_as_replica(&session.host));
         session.pass_time(ANNOUNCE_EVERY);
@@ -314,38 +378,13 @@ fn a_replica_is_announced_now_and_then() {
 }
 
 #[test]
-fn a_far_shorter_request_and_a_light_session_go_first() {
-    let mut session = Session::pooled(COSTLY);
-    session.host.table.slots(Lane::Medium).set_usual_cost(Nanos::millis(40));
-    assert_eq!((session.query(COSTLY), session.conn.lane), (Action::Count, Lane::Medium));
-
-    let cost = Nanos::micros(300);
-    let mut session = Session::pooled(cost);
-    for (rest, expected) in [(1, Action::Admit), (10, Action::Count), (10, Action::Count)] {
-        session.pass_time(Nanos::millis(rest));
-        assert_eq!((session.query(cost), session.conn.lane), (expected, Lane::Short));
-    }
-}
-
-#[test]
-fn short_requests_that_come_back_to_back_wait_once_for_each_millisecond_or_pair() {
-    for (micros, run) in [(300, 4), (400, 3), (600, 2), (2000, 2)] {
-        let cost = Nanos::micros(micros);
-        let mut session = Session::pooled(cost);
-        let actions = [(); 24].map(|()| session.query(cost));
-        let waits = actions.iter().filter(|&&action| action == Action::Admit).count();
-        assert_eq!(waits, 24 / run, "{micros} µs: {actions:?}");
-    }
-}
-
-#[test]
 fn a_protocol_that_tells_nothing_is_gated_only_while_it_is_new() {
     let mut session = Session::connect();
     session.send();
-    session.answer(COSTLY, Status::Answered);
+    session.answer(Status::Answered);
     assert_eq!(session.entry().unwrap().record.awaits(), Awaits::Client);
-    session.pass_time(NEW_FOR);
+    session.pass_time(NEW_UNTIL_AGE);
     session.send();
-    session.answer(COSTLY, Status::Answered);
+    session.answer(Status::Answered);
     assert_eq!((session.send(), session.state()), (Action::Pass, None));
 }

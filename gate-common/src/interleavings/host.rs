@@ -7,16 +7,17 @@ use std::{
 };
 
 use crate::{
-    conn::{Action, Conn, Env},
-    cost::Task,
+    admit::{self, Env},
+    backend::Sender,
+    conn::{Action, Conn},
     origin::Origin,
     record::{RecordId, State},
     segment::{Segment, Seq},
-    slots::{Count, Lane, Slots},
+    slots::{Count, Lane},
     stats::Stats,
     table::{
-        Entry, Table,
-        tests::{NOW, table},
+        Entry, Pacing, Table,
+        tests::{NOW, settings, table},
     },
     time::Nanos,
     wire::Status,
@@ -24,10 +25,9 @@ use crate::{
 };
 
 const CLIENTS: usize = 4;
-/// Enough requests for a connection to be no newcomer, and to have a cost.
-const WARM_UP: u32 = 5;
-const COST_MILLIS: u64 = 5;
-const LANE: Lane = Lane::Medium;
+/// The requests that a connection has been answered before a race.
+const WARM_UP: u32 = 1;
+const LANE: Lane = Lane::Requests;
 /// Of each request and each reply.
 const LEN: u32 = 10;
 
@@ -54,10 +54,10 @@ pub struct Host {
     ids: [Cell<RecordId>; CLIENTS],
     ring: RefCell<Vec<RecordId>>,
     /// The daemon's wake-ups. Each use of the ring begins here, which puts them in order.
-    bell: Word,
+    wake_ups: Word,
     queue: RefCell<VecDeque<RecordId>>,
-    /// Whether a waiter, once it is counted, wakes the daemon.
-    pub wake_rule: fn(&Slots) -> bool,
+    /// Counts a waiter, and says whether it wakes the daemon.
+    pub join_line: fn(&Entry) -> bool,
 }
 
 /// The hooks' view. Each client has a row of statistics, as each CPU has.
@@ -75,6 +75,8 @@ impl Env for Cpu<'_> {
     fn now(&self) -> Nanos {
         NOW
     }
+
+    fn reweigh(&self, _: u32) {}
 }
 
 impl Host {
@@ -86,18 +88,15 @@ impl Host {
             conns: Default::default(),
             ids: [const { Cell::new(RecordId::NONE) }; _],
             ring: RefCell::default(),
-            bell: Word::default(),
+            wake_ups: Word::default(),
             queue: RefCell::default(),
-            wake_rule: |slots| slots.count().waiters <= 1 || slots.can_grant(),
+            join_line: admit::join_line,
         };
-        for client in 0..CLIENTS {
-            host.hook(Request(client, 0), |conn, _| {
-                conn.establish(Origin::default(), Seq(0), Nanos(0))
-            });
-            for request in (0..WARM_UP).map(|number| Request(client, number)) {
-                host.ingress(request);
-                host.egress(request);
-            }
+        super::race::CONSTANT.set(settings(&host.table));
+        host.table.set_pacing(Pacing::All);
+        for first in (0..CLIENTS).map(|client| Request(client, 0)) {
+            host.hook(first, |conn, _| conn.adopt(Origin::default(), &Segment::default()));
+            host.egress(first);
         }
         requests.iter().for_each(|&request| host.ingress(request));
         host.turn();
@@ -112,7 +111,7 @@ impl Host {
 
     fn wake_if(&self, due: bool) {
         if due {
-            self.bell.add(1);
+            self.wake_ups.add(1);
         }
     }
 
@@ -124,14 +123,10 @@ impl Host {
             if matches!(action, Action::Pass | Action::Drop) {
                 return;
             }
-            let entry = self.table.claim(conn.lane, request.0 as u64, NOW).unwrap();
+            let entry = conn.claim(cpu).unwrap();
             self.ids[request.0].set(entry.id);
-            conn.set_record(entry.id);
-            if action == Action::Count {
-                entry.shift(State::Holding);
-            } else if !entry.try_take() {
-                entry.shift(State::Waiting);
-                self.bell.add((self.wake_rule)(entry.slots()).into());
+            if action.take_slot(&entry, Origin::default(), cpu).is_err() {
+                self.wake_ups.add((self.join_line)(&entry).into());
                 self.ring.borrow_mut().push(entry.id);
             }
         });
@@ -141,8 +136,10 @@ impl Host {
     pub fn egress(&self, request: Request) {
         let (seq, ack) = (Seq(request.1 * LEN), Seq((request.1 + 1) * LEN));
         let segment = Segment { seq, ack, len: LEN, ..Segment::default() };
-        let task = Task { pid: 7, cpu: Nanos::millis(COST_MILLIS * u64::from(request.1)) };
-        self.wake_if(self.hook(request, |conn, cpu| conn.reply(&segment, Status::Idle, task, cpu)));
+        let sender = Sender { pid: 7 + request.0 as u32, cpu: Nanos(0) };
+        self.wake_if(
+            self.hook(request, |conn, cpu| conn.reply(&segment, Status::Idle, sender, cpu)),
+        );
     }
 
     pub fn close(&self, request: Request) {
@@ -151,7 +148,7 @@ impl Host {
 
     /// The daemon wakes up, reads its ring, and grants the slots that are free.
     pub fn turn(&self) {
-        self.bell.set(0);
+        self.wake_ups.set(0);
         let mut queue = self.queue.borrow_mut();
         queue.extend(self.ring.take());
         while self.count().holders < self.width
@@ -192,7 +189,7 @@ impl Host {
         let slots = self.table.slots(LANE);
         let weights: u64 = self.table.entries().map(|entry| entry.state().weight()).sum();
         assert_eq!(slots.count.get(), weights, "the count has drifted");
-        assert!(!slots.can_grant() || self.bell.get() > 0, "a waiter is stranded");
+        assert!(!slots.can_grant() || self.wake_ups.get() > 0, "a waiter is stranded");
     }
 
     pub fn check_within_width(&self) {

@@ -62,7 +62,7 @@ fn a_release_during_a_park_and_a_turn_strands_nobody() {
 fn a_wake_rule_that_trusts_the_next_release_is_caught() {
     let scene = || {
         let mut host = Host::new(1, &[A]);
-        host.wake_rule = |_| false;
+        host.join_line = |entry| !entry.shift(State::Waiting);
         host
     };
     race(All, scene, [|host| host.egress(A), |host| host.ingress(B)], Host::check);

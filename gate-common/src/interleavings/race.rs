@@ -4,7 +4,7 @@
 //! each word, and so learns which accesses conflict. Every order that it tries is sequentially
 //! consistent, and a plain field is read and written along with the word before it.
 
-use std::{cell::RefCell, ptr, rc::Rc};
+use std::{cell::RefCell, ops::Range, ptr, rc::Rc};
 
 use loom::{
     model::Builder,
@@ -26,10 +26,15 @@ struct Doubles {
 thread_local! {
     /// Loom's threads all run on the test's own. Outside a race there are no doubles.
     static DOUBLES: RefCell<Option<Doubles>> = const { RefCell::new(None) };
+    /// The addresses of words that no race writes. Loom would take each read for a conflict.
+    pub static CONSTANT: RefCell<Range<usize>> = const { RefCell::new(0..0) };
 }
 
 #[inline(never)]
 pub fn before_access(word: &Word) {
+    if CONSTANT.with_borrow(|range| range.contains(&ptr::from_ref(word).addr())) {
+        return;
+    }
     let double = DOUBLES.with_borrow_mut(|doubles| {
         let Doubles { made, of } = doubles.as_mut()?;
         let index = of.iter().position(|&known| ptr::eq(known, word)).unwrap_or_else(|| {

@@ -5,10 +5,11 @@
 //! count may be high for an instant, but it is never low and it cannot drift.
 
 use crate::{
-    origin::{CLASSES, ClassId, Treatment},
+    origin::{CLASSES, ClassId, Match, Treatment},
     record::{Record, RecordId, State, Tag},
     slots::{Lane, Slots},
     stats::{Stats, opaque},
+    task::Tasks,
     time::Nanos,
     wire::Protocol,
     word::Word,
@@ -18,7 +19,7 @@ use crate::{
 pub const RECORDS: usize = 1 << 15;
 /// The most that may wait in one lane. For newcomers it counts holders too, so that a SYN flood
 /// leaves records for requests.
-pub const MOST_WAITERS_IN_LANE: u32 = RECORDS as u32 / 2;
+pub const MAX_WAITERS_IN_LANE: u32 = RECORDS as u32 / 2;
 /// Rows of statistics. CPUs beyond this many share rows.
 pub const STATS_ROWS: usize = 256;
 /// Without a heartbeat for this long, the kernel side passes everything.
@@ -32,11 +33,28 @@ const SMALL_ONLY_FOR: Nanos = Nanos::millis(600_000);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stance {
     Enforcing,
+    /// The same, during an overload.
+    Shedding,
     /// It is counted, and passes.
     Observing,
     /// The same, during what an enforcing gate would call an overload.
     ObservingOverload,
 }
+
+/// Which requests need a slot, beside those of elastic classes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pacing {
+    #[default]
+    Off,
+    /// The one that follows a bare BEGIN, before its transaction holds any lock.
+    Transactions,
+    /// Each that is sent outside a transaction.
+    All,
+}
+
+/// The low half of a class's word is its place in the config, kept so that zero is none.
+const TREATMENT_SHIFT: u32 = 32;
+const ELASTIC: u64 = 1 << 40;
 
 /// All zeroes is an empty table with a stale heartbeat.
 #[repr(C)]
@@ -49,12 +67,18 @@ pub struct Table {
     declines_tls: Word,
     probe_resting: Word,
     small_only_until: Word,
-    treatments: [Word; CLASSES],
+    pacing: Word,
+    yielding: Word,
+    /// Changes whenever the classes do.
+    class_epoch: Word,
+    classes: [Word; CLASSES],
+    rows: Word,
     lanes: [Slots; Lane::COUNT],
     /// One bit per record in use, so that a sweep visits only those.
     claimed: [Word; RECORDS / 64],
     records: [Record; RECORDS],
     stats: [Stats; STATS_ROWS],
+    tasks: Tasks,
 }
 
 /// A record as it was when somebody looked. Changes through it fail if it has changed since.
@@ -82,7 +106,7 @@ impl Table {
 
     /// Notes that a new connection is ready for the database to accept.
     pub fn asked(&self, now: Nanos) {
-        self.unanswered_since.replace(0, now.0);
+        self.unanswered_since.compare_exchange(0, now.0);
     }
 
     /// Notes that the database took up a new connection.
@@ -115,9 +139,35 @@ impl Table {
     pub fn stance(&self) -> Stance {
         match self.stance.get() {
             0 => Stance::Enforcing,
-            1 => Stance::Observing,
+            1 => Stance::Shedding,
+            2 => Stance::Observing,
             _ => Stance::ObservingOverload,
         }
+    }
+
+    pub fn set_pacing(&self, pacing: Pacing) {
+        self.pacing.set(pacing as u64);
+    }
+
+    pub fn pacing(&self) -> Pacing {
+        match self.pacing.get() {
+            0 => Pacing::Off,
+            1 => Pacing::Transactions,
+            _ => Pacing::All,
+        }
+    }
+
+    /// Asks to be told of each statement that turns long.
+    pub fn set_yielding(&self, yielding: bool) {
+        self.yielding.set(yielding.into());
+    }
+
+    pub fn is_yielding(&self) -> bool {
+        self.yielding.get() != 0
+    }
+
+    pub fn tasks(&self) -> &Tasks {
+        &self.tasks
     }
 
     pub fn set_protocol(&self, protocol: Protocol) {
@@ -159,22 +209,44 @@ impl Table {
         size <= ETHERNET_MTU || now.0 >= self.small_only_until.get()
     }
 
-    pub fn set_treatment(&self, class: ClassId, treatment: Treatment) {
-        self.treatments[class.index()].set(treatment as u64);
+    /// `place` is [`Match::NONE`] for the default class, and for an id that no class has.
+    pub fn set_class(&self, class: ClassId, place: Match, treatment: Treatment, elastic: bool) {
+        let terms = (treatment as u64) << TREATMENT_SHIFT | if elastic { ELASTIC } else { 0 };
+        self.classes[class.index()].set(terms | u64::from(place.0 ^ Match::NONE.0));
+    }
+
+    pub fn place_of(&self, class: ClassId) -> Match {
+        Match(self.classes[class.index()].get() as u32 ^ Match::NONE.0)
+    }
+
+    /// Of two classes that match a client, the one that comes first in the config.
+    pub fn first_class(&self, one: ClassId, other: ClassId) -> ClassId {
+        self.place_of(one).min(self.place_of(other)).class()
     }
 
     pub fn treatment(&self, class: ClassId) -> Treatment {
-        match self.treatments[class.index()].get() {
+        match (self.classes[class.index()].get() >> TREATMENT_SHIFT) as u8 {
             1 => Treatment::Bypass,
-            2 => Treatment::Elastic,
+            2 => Treatment::Patient,
             _ => Treatment::Usual,
         }
     }
 
+    pub fn is_elastic(&self, class: ClassId) -> bool {
+        self.classes[class.index()].get() & ELASTIC != 0
+    }
+
+    /// Makes each open connection look its class up again, at its next request.
+    pub fn classes_changed(&self) {
+        self.class_epoch.add(1);
+    }
+
+    pub fn class_epoch(&self) -> u16 {
+        self.class_epoch.get() as u16
+    }
+
     pub fn has_waiting_requests(&self) -> bool {
-        let waiters = |lane| self.slots(lane).count().waiters;
-        waiters(Lane::Short) | waiters(Lane::Medium) | waiters(Lane::Long) | waiters(Lane::Elastic)
-            != 0
+        self.slots(Lane::Requests).count().waiters | self.slots(Lane::Elastic).count().waiters != 0
     }
 
     pub fn slots(&self, lane: Lane) -> &Slots {
@@ -183,6 +255,25 @@ impl Table {
 
     pub fn stats(&self, cpu: u32) -> &Stats {
         &self.stats[opaque(cpu as usize) % STATS_ROWS]
+    }
+
+    pub fn set_cpus(&self, cpus: usize) {
+        self.rows.set(cpus.min(STATS_ROWS) as u64);
+    }
+
+    /// The statistics of each of the host's CPUs.
+    pub fn rows(&self) -> impl Iterator<Item = &Stats> {
+        self.stats.iter().take(self.rows.get() as usize)
+    }
+
+    /// A counter's total over all CPUs.
+    pub fn sum(&self, counter: impl Fn(&Stats) -> &Word) -> u64 {
+        self.rows().map(|stats| counter(stats).get()).sum()
+    }
+
+    /// A counter's total over all CPUs and all classes.
+    pub fn sum_classes(&self, counters: fn(&Stats) -> &[Word; CLASSES]) -> u64 {
+        self.rows().flat_map(counters).map(Word::get).sum()
     }
 
     fn at(&self, index: usize) -> Entry<'_> {
@@ -234,7 +325,7 @@ impl Table {
                 self.at(index).record.tag.set(Tag::new(generation, lane).0);
                 let entry = self.at(index);
                 entry.record.restart(now);
-                entry.record.forget_backend();
+                entry.record.clear();
                 return Some(entry);
             }
             // Callers with one hint must not all walk the same records.
@@ -260,7 +351,7 @@ impl Entry<'_> {
     /// Makes a claimed record a holder, if a slot is free and nobody waits for it.
     pub fn try_take(&self) -> bool {
         self.slots().try_take()
-            && self.record.tag.replace(self.tag.0, self.tag.with(State::Holding).0)
+            && self.record.tag.compare_exchange(self.tag.0, self.tag.with(State::Holding).0)
     }
 
     /// Changes the record's state, and its lane's count with it. False if it had changed already.
@@ -272,7 +363,7 @@ impl Entry<'_> {
         if new != 0 {
             count.add(new);
         }
-        let won = self.record.tag.replace(self.tag.0, self.tag.with(to).0);
+        let won = self.record.tag.compare_exchange(self.tag.0, self.tag.with(to).0);
         let excess = if won { old } else { new };
         if excess != 0 {
             count.sub(excess);
@@ -289,7 +380,7 @@ impl Entry<'_> {
         if self.state() != State::Waiting {
             return false;
         }
-        self.record.restart(now);
+        self.record.end_wait(now);
         self.shift(to)
     }
 
@@ -299,6 +390,7 @@ impl Entry<'_> {
         let won = self.shift(to);
         if won {
             stats.held(hold);
+            stats.lapses[self.lane().index()].add(1);
         }
         won
     }
@@ -319,7 +411,10 @@ impl Entry<'_> {
                     finished.nanos.add(hold.0);
                     finished.count.add(1);
                 }
-                return self.slots().can_grant();
+                // The kernel side sees the elastic lane as closed.
+                let is_elastic = self.lane() == Lane::Elastic;
+                return self.slots().can_grant()
+                    || (is_elastic && self.slots().count().waiters > 0);
             }
             let Some(changed) = self.table.find(self.id) else { break };
             entry = changed;

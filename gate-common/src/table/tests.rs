@@ -15,6 +15,11 @@ pub(crate) fn table(width: u32) -> Box<Table> {
     table
 }
 
+/// The addresses of all that comes before the lanes.
+pub(crate) fn settings(table: &Table) -> core::ops::Range<usize> {
+    core::ptr::from_ref(table).addr()..table.lanes.as_ptr().addr()
+}
+
 /// Takes a slot or joins the waiters, as ingress does.
 pub(crate) fn enter(table: &Table, lane: Lane, hint: u64) -> RecordId {
     let entry = table.claim(lane, hint, NOW).unwrap();
@@ -31,24 +36,24 @@ fn recount(table: &Table) -> Count {
 #[test]
 fn a_free_slot_is_not_taken_past_a_waiter() {
     let table = table(1);
-    let holder = enter(&table, Lane::Short, 1);
-    enter(&table, Lane::Short, 2);
+    let holder = enter(&table, Lane::Requests, 1);
+    enter(&table, Lane::Requests, 2);
     assert!(table.find(holder).unwrap().finish(table.stats(0), NOW), "the daemon must be woken");
-    let late = enter(&table, Lane::Short, 3);
+    let late = enter(&table, Lane::Requests, 3);
     assert_eq!(table.find(late).unwrap().state(), State::Waiting);
 }
 
 #[test]
 fn an_old_id_does_not_name_the_records_next_user() {
     let table = table(1);
-    let old = enter(&table, Lane::Short, 7);
+    let old = enter(&table, Lane::Requests, 7);
     let stale = table.find(old).unwrap();
     stale.finish(table.stats(0), NOW);
-    let new = enter(&table, Lane::Short, 7);
+    let new = enter(&table, Lane::Requests, 7);
     assert_eq!(old.index(), new.index());
     assert!(table.find(old).is_none());
     assert!(!stale.shift(State::Free));
-    assert_eq!(table.slots(Lane::Short).count(), Count { holders: 1, waiters: 0 });
+    assert_eq!(table.slots(Lane::Requests).count(), Count { holders: 1, waiters: 0 });
 }
 
 #[test]
@@ -57,16 +62,16 @@ fn a_flood_of_newcomers_leaves_records_for_requests() {
     let mut hints = 0..;
     let mut claim =
         |lane| table.claim(lane, hints.next().unwrap(), NOW).map(|e| e.shift(State::Waiting));
-    while table.slots(Lane::Newcomers).count().waiters < MOST_WAITERS_IN_LANE {
+    while table.slots(Lane::Newcomers).count().waiters < MAX_WAITERS_IN_LANE {
         claim(Lane::Newcomers);
     }
-    assert!((0..1000).filter_map(|_| claim(Lane::Short)).count() >= 995);
+    assert!((0..1000).filter_map(|_| claim(Lane::Requests)).count() >= 995);
 }
 
 #[test]
 fn a_close_that_races_with_a_grant_and_a_lapse_leaks_nothing() {
     let table = table(0);
-    let ids: Vec<_> = (0..4000).map(|hint| enter(&table, Lane::Short, hint)).collect();
+    let ids: Vec<_> = (0..4000).map(|hint| enter(&table, Lane::Requests, hint)).collect();
     let start = Barrier::new(2);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -81,7 +86,7 @@ fn a_close_that_races_with_a_grant_and_a_lapse_leaks_nothing() {
             table.find(id).unwrap().finish(table.stats(0), NOW);
         }
     });
-    assert_eq!(table.slots(Lane::Short).count(), Count::default());
+    assert_eq!(table.slots(Lane::Requests).count(), Count::default());
     assert_eq!(table.entries().count(), 0);
 }
 
@@ -92,12 +97,12 @@ proptest! {
     #[test]
     fn no_slot_leaks_and_no_wake_up_is_lost(width in 1..4u32, steps in prop::collection::vec((0..5u8, any::<prop::sample::Index>()), 1..200)) {
         let table = table(width);
-        let (slots, stats) = (table.slots(Lane::Short), table.stats(0));
-        let mut views = vec![table.find(enter(&table, Lane::Short, 0)).unwrap()];
+        let (slots, stats) = (table.slots(Lane::Requests), table.stats(0));
+        let mut views = vec![table.find(enter(&table, Lane::Requests, 0)).unwrap()];
         for (hint, (step, pick)) in (0..).zip(steps) {
             let view = *pick.get(&views);
             match step {
-                0 => views.extend(table.find(enter(&table, Lane::Short, hint % 40))),
+                0 => views.extend(table.find(enter(&table, Lane::Requests, hint % 40))),
                 1 => views.extend(table.find(view.id)),
                 2 => drop(view.end_wait(State::Granted, NOW)),
                 3 => drop(view.lapse(State::Lapsed, stats, NOW)),

@@ -5,13 +5,8 @@ use super::{Facts, Refusal, Wire};
 pub struct Http;
 
 impl Wire for Http {
-    const FACTS: Facts = Facts {
-        name: "http",
-        servers: &["nginx", "apache2", "httpd", "lighttpd", "caddy", "gunicorn", "uvicorn"],
-        single_threaded: false,
-        goodbye: None,
-        refusal: Refusal::InReply(REFUSAL),
-    };
+    const FACTS: Facts =
+        Facts { name: "http", parks_requests: false, refusal: Refusal::InReply(REFUSAL) };
 }
 
 const REFUSAL: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\

@@ -18,21 +18,20 @@ pub trait Wire {
         Status::Answered
     }
 
-    /// Takes bytes that the client sent before it had logged in. True if they cancel a request.
-    fn hear(_reader: &mut Reader, _request: &Payload<impl Packet + ?Sized>) -> bool {
-        false
+    /// Takes bytes that the client sent before it had logged in.
+    fn read_login(_reader: &mut Reader, _request: &Payload<impl Packet + ?Sized>) {}
+
+    /// What a request is for. Under TLS there is no `request` to read, only its `len`.
+    fn intent(_len: u32, _request: Option<&Payload<impl Packet + ?Sized>>) -> Intent {
+        Intent::Work
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Facts {
     pub name: &'static str,
-    /// The names of the processes that are known to speak it.
-    pub servers: &'static [&'static str],
-    /// Its servers do their work on one thread, however many CPUs they may use.
-    pub single_threaded: bool,
-    /// How a client ends its session. Only a protocol whose requests can be parked needs one.
-    pub goodbye: Option<[u8; 5]>,
+    /// The server tells when it is idle, so requests can be parked.
+    pub parks_requests: bool,
     pub refusal: Refusal,
 }
 
@@ -81,19 +80,20 @@ macro_rules! protocols {
                 }
             }
 
-            pub fn hear(self, reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
+            pub fn read_login(self, reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) {
                 match self {
-                    $(Self::$protocol => <$wire>::hear(reader, request)),*
+                    $(Self::$protocol => <$wire>::read_login(reader, request)),*
                 }
             }
 
-            /// Whether a request only ends the session. That frees a backend, so it never waits.
-            pub fn is_goodbye(self, request: &Payload<impl Packet + ?Sized>, tls: Option<tls::Overhead>) -> bool {
-                if let Some(overhead) = tls {
-                    return overhead.is_record_of(5, request);
+            pub fn intent(self, request: &Payload<impl Packet + ?Sized>, tls: Option<tls::Overhead>) -> Intent {
+                if tls.is_some() && tls::is_alert(request) {
+                    return Intent::Goodbye;
                 }
-                request.len == 5 && match self {
-                    $(Self::$protocol => <$wire>::FACTS.goodbye.is_some_and(|goodbye| request.head() == Some(goodbye))),*
+                let len = tls.map_or(request.len, |overhead| overhead.plaintext_len(request));
+                let request = tls.is_none().then_some(request);
+                match self {
+                    $(Self::$protocol => <$wire>::intent(len, request)),*
                 }
             }
         }
@@ -102,24 +102,32 @@ macro_rules! protocols {
 
 protocols!(Postgres: postgres::Postgres, Mysql: mysql::Mysql, Redis: redis::Redis, Http: http::Http, Tcp: tcp::Tcp);
 
-impl Protocol {
-    pub fn of_server(process_name: &str) -> Option<Self> {
-        Self::ALL.iter().copied().find(|protocol| protocol.facts().servers.contains(&process_name))
-    }
-
-    pub fn parks_requests(self) -> bool {
-        self.facts().goodbye.is_some()
-    }
+/// What a client's request is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    Work,
+    /// It ends the session. That frees a backend, so it never waits.
+    Goodbye,
+    /// It has no reply, and changes nothing that the gate knows.
+    Silent,
+    /// It may cancel another session's statement.
+    MayCancel,
 }
 
 /// Where the server stands at the end of some reply bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Status {
-    /// In a transaction, in the middle of a reply, or not understood.
+    /// In the middle of a reply, or not understood.
     Other,
     /// It has answered, and the session is outside a transaction.
     Idle,
+    /// It has answered a bare BEGIN.
+    Begun,
+    /// It has answered, and the session is or may be in a transaction.
+    InTransaction,
+    /// It has answered, and the session stands where it did before the request.
+    Unchanged,
     /// It has answered, but may be in a transaction. The slot is freed, and the next request passes.
     Failed,
     /// It has said something, in a protocol that tells nothing of the session.

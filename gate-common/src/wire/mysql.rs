@@ -3,12 +3,20 @@
 //! A reply ends with an OK, EOF or ERR packet. Walking all its packets to get there would cost as
 //! much as the rows do, so only the places where that packet can begin are looked at.
 
-use super::{Facts, Payload, Reader, Refusal, Status, Wire};
+use super::{Facts, Intent, Payload, Reader, Refusal, Status, Wire};
 use crate::segment::Packet;
 
 const OK: u8 = 0x00;
 const EOF: u8 = 0xfe;
 const ERR: u8 = 0xff;
+
+const COM_QUIT: u8 = 0x01;
+const COM_QUERY: u8 = 0x03;
+const COM_STMT_CLOSE: u8 = 0x19;
+
+/// The lengths of a request for `KILL QUERY 1`, and for one with ten digits, a semicolon and the
+/// two bytes that say that it has no attributes.
+const KILL_LEN: core::ops::RangeInclusive<u32> = 17..=29;
 
 const IN_TRANSACTION: u8 = 0x01;
 const MORE_RESULTS: u8 = 0x08;
@@ -22,13 +30,8 @@ const REFUSAL: &[u8] = b"\x4b\0\0\0\xff\x10\x04Too many connections (dbweir: the
 pub struct Mysql;
 
 impl Wire for Mysql {
-    const FACTS: Facts = Facts {
-        name: "mysql",
-        servers: &["mariadbd", "mysqld"],
-        single_threaded: false,
-        goodbye: Some([1, 0, 0, 0, 1]),
-        refusal: Refusal::AtOnce(REFUSAL),
-    };
+    const FACTS: Facts =
+        Facts { name: "mysql", parks_requests: true, refusal: Refusal::AtOnce(REFUSAL) };
 
     fn read(_: &mut Reader, reply: &Payload<impl Packet + ?Sized>) -> Status {
         let Some([low, middle, high, _, kind]) = reply.head() else { return Status::Other };
@@ -40,13 +43,50 @@ impl Wire for Mysql {
         let flags = match kind {
             // It has no status, and a failed procedure can leave a transaction open.
             ERR if alone => return Status::Failed,
-            OK if alone && len == PREPARED => None,
+            OK if alone && len == PREPARED => return Status::InTransaction,
             OK if alone => flags_of_ok(reply),
             _ => flags_at_end(reply),
         };
-        let Some(flags) = flags else { return Status::Other };
-        if flags & (IN_TRANSACTION | MORE_RESULTS) == 0 { Status::Idle } else { Status::Other }
+        match flags {
+            Some(flags) if flags & MORE_RESULTS != 0 => Status::Other,
+            Some(flags) if flags & IN_TRANSACTION != 0 => Status::InTransaction,
+            Some(_) => Status::Idle,
+            // Under CLIENT_DEPRECATE_EOF, the last column's definition ends the reply.
+            None if kind == OK && len == PREPARED && defines_columns(reply) => Status::Unchanged,
+            None => Status::Other,
+        }
     }
+
+    fn intent(len: u32, request: Option<&Payload<impl Packet + ?Sized>>) -> Intent {
+        let Some(request) = request else {
+            // A ping is as long as a goodbye, and a reset as a close. Neither does any work.
+            return match len {
+                5 => Intent::Goodbye,
+                9 => Intent::Silent,
+                _ if KILL_LEN.contains(&len) => Intent::MayCancel,
+                _ => Intent::Work,
+            };
+        };
+        match (len, request.byte(4)) {
+            (5, Some(COM_QUIT)) => Intent::Goodbye,
+            (9, Some(COM_STMT_CLOSE)) => Intent::Silent,
+            (_, Some(COM_QUERY)) if is_kill(request) => Intent::MayCancel,
+            _ => Intent::Work,
+        }
+    }
+}
+
+/// The word may come after a space or two, or after the count of attributes.
+fn is_kill(query: &Payload<impl Packet + ?Sized>) -> bool {
+    query.head().is_some_and(|[_, _, _, _, _, text @ ..]: [u8; 13]| {
+        let lower_case = u64::from_le_bytes(text) | 0x2020_2020_2020_2020;
+        (0..=4).any(|skipped| (lower_case >> (8 * skipped)) as u32 == u32::from_le_bytes(*b"kill"))
+    })
+}
+
+/// Whether the packet behind a prepare's OK is a definition, which begins with the catalog's name.
+fn defines_columns(reply: &Payload<impl Packet + ?Sized>) -> bool {
+    reply.head::<24>().is_some_and(|[.., a, b, c, d]| [a, b, c, d] == *b"\x03def")
 }
 
 /// The status follows the affected rows and the last id, both of variable length.
@@ -111,7 +151,7 @@ mod tests {
         for (flags, expected) in [
             (AUTOCOMMIT, Idle),
             (0, Idle),
-            (AUTOCOMMIT | IN_TRANSACTION, Other),
+            (AUTOCOMMIT | IN_TRANSACTION, InTransaction),
             (MORE_RESULTS, Other),
         ] {
             let replies = [
@@ -146,7 +186,33 @@ mod tests {
             event(&[]),
             event(&[0xef, 1]),
         ];
-        assert_eq!(statuses(replies), [Other, Other, Other, Replicating, Replicating]);
+        assert_eq!(statuses(replies), [InTransaction, Other, Other, Replicating, Replicating]);
+    }
+
+    #[test]
+    fn a_prepare_is_answered_with_or_without_a_closing_eof() {
+        let prepared = packet(&[OK, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0]);
+        let column = packet(b"\x03def\0\0\0\x011\0\x0c\x3f\0\x01\0\0\0\x03\x81\0\0\0\0");
+        let bare = [prepared, column].concat();
+        let closed = [bare.clone(), packet(&[EOF, 0, 0, AUTOCOMMIT, 0])].concat();
+        assert_eq!(statuses([bare, closed]), [Unchanged, Idle]);
+    }
+
+    #[test]
+    fn a_close_is_silent_and_a_kill_is_suspected_in_plaintext_and_under_tls() {
+        let long = b"\x03SELECT name FROM people WHERE id = 12345 LIMIT 1";
+        for (body, expected) in [
+            (&[COM_STMT_CLOSE, 1, 0, 0, 0][..], Intent::Silent),
+            (&[COM_QUIT], Intent::Goodbye),
+            (b"\x03kill query 7", Intent::MayCancel),
+            (b"\x03\0\x01 KILL QUERY 4294967295", Intent::MayCancel),
+            (long, Intent::Work),
+        ] {
+            let bytes = [vec![0; 16], packet(body)].concat();
+            let request = Payload::after_margin(&bytes);
+            assert_eq!(Mysql::intent(request.len, Some(&request)), expected);
+            assert_eq!(Mysql::intent(request.len, None::<&Payload<[u8]>>), expected);
+        }
     }
 
     #[test]

@@ -1,10 +1,16 @@
 //! PostgreSQL's frontend/backend protocol, version 3.
 
-use super::{Facts, Payload, Reader, Refusal, Status, Wire};
+use super::{Facts, Intent, Payload, Reader, Refusal, Status, Wire};
 use crate::segment::Packet;
 
-/// ReadyForQuery, outside a transaction.
-const IDLE: [u8; 6] = *b"Z\0\0\0\x05I";
+/// ReadyForQuery, up to its last byte, which tells of the transaction.
+const READY: [u8; 5] = *b"Z\0\0\0\x05";
+/// The end of the answer to a BEGIN. Before the tag stands the last byte of its message's length.
+const BEGUN: [u8; 13] = *b"\x0aBEGIN\0Z\0\0\0\x05T";
+/// That answer with ParseComplete, BindComplete and NoData before it. Any longer one also answers
+/// another statement, which may have taken a lock.
+const MAX_BEGUN_LEN: u32 = 32;
+const TERMINATE: [u8; 5] = *b"X\0\0\0\x04";
 /// A reader's state between an SSLRequest and its answer.
 const ASKED_FOR_TLS: u8 = u8::MAX;
 
@@ -18,13 +24,8 @@ pub const STANDBY_REFUSAL: &[u8] =
 pub struct Postgres;
 
 impl Wire for Postgres {
-    const FACTS: Facts = Facts {
-        name: "postgres",
-        servers: &["postgres", "postmaster"],
-        single_threaded: false,
-        goodbye: Some(*b"X\0\0\0\x04"),
-        refusal: Refusal::Negotiated,
-    };
+    const FACTS: Facts =
+        Facts { name: "postgres", parks_requests: true, refusal: Refusal::Negotiated };
 
     /// The server flushes after ReadyForQuery, so it is the end of a segment, or of two if a buffer
     /// filled up within it. The reader counts how many of its bytes the stream now ends with.
@@ -40,38 +41,43 @@ impl Wire for Postgres {
         let len = reply.len.min(6);
         let Some(tail) = reply.tail::<6>() else { return Status::Other };
         let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
-        let prefix = |bytes: u32| number(IDLE) >> (48 - 8 * bytes);
+        let [a, b, c, d, e] = READY;
+        let prefix = |bytes: u32| number([0, a, b, c, d, e]) >> (40 - 8 * bytes);
         let last = |value: u64, bytes: u32| value & ((1 << (8 * bytes)) - 1);
-        let stream = prefix(u32::from(reader.0).min(6)) << (8 * len) | last(number(tail), len);
+        let stream = prefix(u32::from(reader.0).min(5)) << (8 * len) | last(number(tail), len);
         reader.0 =
-            (1..=6).rev().find(|&bytes| last(stream, bytes) == prefix(bytes)).unwrap_or(0) as u8;
-        match reader.0 {
-            6 => Status::Idle,
+            (1..=5).rev().find(|&bytes| last(stream, bytes) == prefix(bytes)).unwrap_or(0) as u8;
+        match (last(stream >> 8, 5) == prefix(5), stream as u8) {
+            (true, b'I') => Status::Idle,
+            (true, b'T') if is_bare_begin(reply) => Status::Begun,
+            (true, b'T' | b'E') => Status::InTransaction,
             _ if is_replication(reply) => Status::Replicating,
             _ => Status::Other,
         }
     }
 
-    fn hear(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
-        let opening = request.head().map(Opening::parse);
-        if opening == Some(Opening::SslRequest) {
+    fn read_login(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) {
+        if request.head().map(Opening::parse) == Some(Opening::SslRequest) {
             reader.0 = ASKED_FOR_TLS;
         }
-        matches!(opening, Some(Opening::CancelRequest(_)))
     }
+
+    /// A cancel needs no reading: the daemon sees the signal that it ends in.
+    fn intent(len: u32, request: Option<&Payload<impl Packet + ?Sized>>) -> Intent {
+        let is_terminate = len == 5 && request.is_none_or(|it| it.head() == Some(TERMINATE));
+        if is_terminate { Intent::Goodbye } else { Intent::Work }
+    }
+}
+
+fn is_bare_begin(reply: &Payload<impl Packet + ?Sized>) -> bool {
+    let is_first = reply.len == 17 || matches!(reply.head(), Some([b'1' | b'2']));
+    (17..=MAX_BEGUN_LEN).contains(&reply.len) && is_first && reply.tail() == Some(BEGUN)
 }
 
 /// CopyBothResponse, or CopyData with WAL or a keepalive. Those go on with a WAL position, whose
 /// first byte is zero, and no row of a COPY begins like that.
 fn is_replication(reply: &Payload<impl Packet + ?Sized>) -> bool {
     matches!(reply.head(), Some([b'W', 0, 0, 0, 7, 0, 0] | [b'd', 0, _, _, _, b'w' | b'k', 0]))
-}
-
-/// The backend that a whole CancelRequest is for.
-pub fn cancelled_pid(request: &[u8]) -> Option<u32> {
-    let (head, rest) = request.split_first_chunk()?;
-    let Opening::CancelRequest(_) = Opening::parse(*head) else { return None };
-    rest.first_chunk().copied().map(u32::from_be_bytes)
 }
 
 /// The first message of a connection, or the first after encryption is settled.
@@ -125,17 +131,36 @@ mod tests {
 
     #[test]
     fn nothing_else_is_idle() {
-        for reply in [&b"Z\0\0\0\x05T"[..], b"Z\0\0\0\x05E", b"I", b"Z\0\0\0\x05IA\0\0\0\x04"] {
+        for reply in [&b"I"[..], b"Z\0\0\0\x05IA\0\0\0\x04"] {
             assert_eq!(statuses(&[reply]), [Status::Other]);
         }
-        assert_eq!(statuses(&[&IDLE, b"I"]), [Status::Idle, Status::Other]);
+        assert_eq!(statuses(&[b"Z\0\0\0\x05I", b"I"]), [Status::Idle, Status::Other]);
+    }
+
+    #[test]
+    fn only_a_begin_that_stands_alone_has_begun() {
+        let (begin, ready) = (&b"C\0\0\0\x0aBEGIN\0"[..], &b"Z\0\0\0\x05T"[..]);
+        let (extended, lock) =
+            (&b"1\0\0\0\x042\0\0\0\x04n\0\0\0\x04"[..], b"C\0\0\0\x0dUPDATE 1\0");
+        for (reply, expected) in [
+            (vec![begin, ready], Status::Begun),
+            (vec![extended, begin, ready], Status::Begun),
+            (vec![begin, lock, ready], Status::InTransaction),
+            (vec![lock, begin, ready], Status::InTransaction),
+            (vec![b"Z\0\0\0\x05E"], Status::InTransaction),
+        ] {
+            assert_eq!(statuses(&[&reply.concat()]), [expected]);
+        }
     }
 
     #[test]
     fn only_the_answer_to_an_ssl_request_tells_of_tls() {
         let exchange = |request: &[u8], reply: &[u8]| {
             let mut reader = Reader::default();
-            Postgres::hear(&mut reader, &Payload::after_margin(&[&[0; 16], request].concat()));
+            Postgres::read_login(
+                &mut reader,
+                &Payload::after_margin(&[&[0; 16], request].concat()),
+            );
             Postgres::read(&mut reader, &Payload::after_margin(&[&[0; 16], reply].concat()))
         };
         assert_eq!(exchange(b"\0\0\0\x08\x04\xd2\x16\x2f", b"S"), Status::AcceptsTls);

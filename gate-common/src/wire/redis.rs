@@ -7,9 +7,7 @@ pub struct Redis;
 impl Wire for Redis {
     const FACTS: Facts = Facts {
         name: "redis",
-        servers: &["redis-server", "valkey-server"],
-        single_threaded: true,
-        goodbye: None,
+        parks_requests: false,
         // Clients match this text, so it cannot name the gate. Sent any sooner, it makes redis-py
         // take the connection for a dirty one, and report that instead.
         refusal: Refusal::InReply(b"-ERR max number of clients reached\r\n"),

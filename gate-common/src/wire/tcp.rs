@@ -5,11 +5,5 @@ use super::{Facts, Refusal, Wire};
 pub struct Tcp;
 
 impl Wire for Tcp {
-    const FACTS: Facts = Facts {
-        name: "tcp",
-        servers: &[],
-        single_threaded: false,
-        goodbye: None,
-        refusal: Refusal::Reset,
-    };
+    const FACTS: Facts = Facts { name: "tcp", parks_requests: false, refusal: Refusal::Reset };
 }

@@ -14,6 +14,10 @@ pub fn is_record(payload: &Payload<impl Packet + ?Sized>) -> bool {
     payload.head() == Some([APPLICATION_DATA, 3, 3])
 }
 
+pub(super) fn is_alert(payload: &Payload<impl Packet + ?Sized>) -> bool {
+    payload.head() == Some([ALERT])
+}
+
 /// How many bytes a connection's cipher adds to each record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -27,35 +31,25 @@ impl Overhead {
         NonZeroU8::new(added as u8).filter(|_| (21..=85).contains(&added)).map(Self)
     }
 
-    /// Whether these bytes begin with an alert, or with a record of so much plaintext.
-    pub(super) fn is_record_of(
-        self,
-        plaintext_len: u32,
-        payload: &Payload<impl Packet + ?Sized>,
-    ) -> bool {
-        match payload.head() {
-            Some([APPLICATION_DATA, 3, 3, high, low]) => {
-                5 + u32::from(u16::from_be_bytes([high, low]))
-                    == plaintext_len + u32::from(self.0.get())
-            }
-            Some([kind, ..]) => kind == ALERT,
-            None => false,
-        }
+    /// The plaintext in the record that these bytes begin with. Zero if they begin with none.
+    pub(super) fn plaintext_len(self, payload: &Payload<impl Packet + ?Sized>) -> u32 {
+        let Some([APPLICATION_DATA, 3, 3, high, low]) = payload.head() else { return 0 };
+        (5 + u32::from(u16::from_be_bytes([high, low]))).saturating_sub(self.0.get().into())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::Protocol;
+    use crate::wire::{Intent, Protocol};
 
     /// `BEGIN;` under TLS 1.3 is as long as a goodbye under TLS 1.2.
     #[test]
     fn a_goodbye_is_told_by_its_length_under_the_connections_cipher() {
         let packet = [&[0; 16][..], &[APPLICATION_DATA, 3, 3, 0, 29], &[0; 29]].concat();
         let (tls12, tls13) = (Overhead::of(129, 100), Overhead::of(122, 100));
-        assert!(Protocol::Postgres.is_goodbye(&Payload::after_margin(&packet), tls12));
-        assert!(!Protocol::Postgres.is_goodbye(&Payload::after_margin(&packet), tls13));
+        let intent = |tls| Protocol::Postgres.intent(&Payload::after_margin(&packet), tls);
+        assert_eq!([tls12, tls13].map(intent), [Intent::Goodbye, Intent::Work]);
         assert_eq!(Overhead::of(1448, 8192), None);
     }
 }

@@ -1,32 +1,45 @@
-//! Stops parking for a while when parking does harm.
+//! Stops all parking while parking itself does harm.
 
 use std::{
     fmt,
     time::{Duration, Instant},
 };
 
+use gate_common::slots::Lane;
+
+/// The pause after replays have gone missing. It doubles if they do again soon after a retry.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_secs(160);
-/// Harm that comes back within this time of a retry doubles the pause.
+const MAX_PAUSE: Duration = Duration::from_secs(160);
 const RELAPSE_WITHIN: Duration = Duration::from_secs(30);
+/// On a lossy network a few replays go missing by chance. It takes this many within some ten
+/// seconds, and this share of the last few ticks'.
+const MIN_MISSES: f64 = 2.5;
+const MIN_MISSED_SHARE: f64 = 0.2;
+const SLOW_FADE: f64 = 0.99;
+const QUICK_FADE: f64 = 0.7;
+
+/// It is a flood when this many handshakes are begun for each that is completed.
+const IN_VAIN: u64 = 4;
+/// Per tick and CPU: more than this are too dear even if they are reset at once.
+const MAX_RESET_HANDSHAKES: f64 = 500.0;
+/// Ticks in a row that begin a flood, and that end it.
+const FLOOD_BEGINS: u32 = 3;
+const FLOOD_ENDS: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Harm {
     ReplaysMissing,
-    WaitingWithRoom,
-    HoldersIdle,
+    /// A SYN that never completes costs the database nothing, and the kernel has cookies for it.
+    /// In the gate it would take a real client's turn.
     SynFlood,
 }
 
 impl Harm {
-    pub const ALL: [Self; 4] =
-        [Self::ReplaysMissing, Self::WaitingWithRoom, Self::HoldersIdle, Self::SynFlood];
+    pub const ALL: [Self; 2] = [Self::ReplaysMissing, Self::SynFlood];
 
     pub fn label(self) -> &'static str {
         match self {
             Self::ReplaysMissing => "replays_missing",
-            Self::WaitingWithRoom => "waiting_with_room",
-            Self::HoldersIdle => "holders_idle",
             Self::SynFlood => "syn_flood",
         }
     }
@@ -38,78 +51,87 @@ impl fmt::Display for Harm {
             Self::ReplaysMissing => {
                 "replays went missing; the firewall must accept the port's traffic on lo"
             }
-            Self::WaitingWithRoom => "requests waited while the CPUs had room",
-            Self::HoldersIdle => "requests waited while the holders hardly used the CPUs",
             Self::SynFlood => "most handshakes never complete, as in a SYN flood",
         })
     }
 }
 
+/// Replays during one tick.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Replays {
+    pub sent: u64,
+    pub missed: u64,
+    /// The hooks were away, so the present waiters' replays will go unrecognised.
+    pub hooks_moved: bool,
+}
+
+/// Handshakes during one tick, with the database or the refuser.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Handshakes {
+    /// Their SYNs were answered. Those that a full backlog drops are not among them.
+    pub begun: u64,
+    pub completed: u64,
+    /// By clients that had given up. They free their slots at once.
+    pub reset: u64,
+}
+
 #[derive(Debug, Default)]
 pub struct Breaker {
-    last: Option<Trip>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Trip {
-    harm: Harm,
-    pause: Duration,
-    until: Instant,
-}
-
-impl Breaker {
-    pub fn open_for(&self, now: Instant) -> Option<Harm> {
-        self.last.filter(|trip| now < trip.until).map(|trip| trip.harm)
-    }
-
-    pub fn trip(&mut self, harm: Harm, now: Instant) {
-        let pause = match self.last {
-            Some(last) if now < last.until => return,
-            Some(last) if now < last.until + RELAPSE_WITHIN => (2 * last.pause).min(LONGEST_PAUSE),
-            _ => FIRST_PAUSE,
-        };
-        self.last = Some(Trip { harm, pause, until: now + pause });
-    }
-}
-
-/// A breaker for replays. On a lossy network a few go missing by chance, which is no reason to stop.
-#[derive(Debug, Default)]
-pub struct Replays {
-    /// Misses over some ten seconds.
     misses: f64,
-    /// Misses and replays over the last few ticks.
     fresh_misses: f64,
     fresh_sent: f64,
     forgiven_until: Option<Instant>,
-    breaker: Breaker,
+    /// The last pause, and its end.
+    paused: Option<(Duration, Instant)>,
+    flooded: bool,
+    /// Ticks in a row that have said otherwise.
+    streak: u32,
 }
 
-impl Replays {
-    pub fn forgiven_until(until: Instant) -> Self {
-        Self { forgiven_until: Some(until), ..Self::default() }
+impl Breaker {
+    pub fn harm(&self, now: Instant) -> Option<Harm> {
+        let is_paused = self.paused.is_some_and(|(_, until)| now < until);
+        is_paused.then_some(Harm::ReplaysMissing).or(self.flooded.then_some(Harm::SynFlood))
     }
 
-    pub fn open_for(&self, now: Instant) -> Option<Harm> {
-        self.breaker.open_for(now)
+    /// While nobody is `waiting`, a flood does no harm, and the gate stays.
+    pub fn watch_handshakes(&mut self, seen: Handshakes, waiting: bool, cpus: f64) {
+        let unanswered = seen.begun > IN_VAIN * (seen.completed + seen.reset + 1);
+        let too_many = seen.begun > IN_VAIN * seen.completed + (MAX_RESET_HANDSHAKES * cpus) as u64;
+        let is_flood = unanswered || too_many;
+        let (differs, needed) = if self.flooded {
+            (!is_flood, FLOOD_ENDS)
+        } else {
+            (is_flood && waiting, FLOOD_BEGINS)
+        };
+        self.streak = if differs { self.streak + 1 } else { 0 };
+        if self.streak >= needed {
+            (self.flooded, self.streak) = (!self.flooded, 0);
+        }
     }
 
-    pub fn sent(&mut self) {
-        self.fresh_sent += 1.0;
-    }
-
-    pub fn missed(&mut self, now: Instant) {
+    pub fn watch_replays(&mut self, seen: Replays, now: Instant) {
+        // A flood pushes waiters' handshakes out of the map. That says nothing of the firewall.
+        if seen.hooks_moved || self.flooded {
+            self.forgiven_until = Some(now + Lane::Newcomers.longest_wait().duration());
+        }
         if self.forgiven_until.is_some_and(|until| now < until) {
+            (self.misses, self.fresh_misses) = (0.0, 0.0);
             return;
         }
-        (self.misses, self.fresh_misses) = (self.misses + 1.0, self.fresh_misses + 1.0);
-        if self.misses > 2.5 && self.fresh_misses >= self.fresh_sent / 5.0 {
-            self.breaker.trip(Harm::ReplaysMissing, now);
+        self.misses = SLOW_FADE * self.misses + seen.missed as f64;
+        self.fresh_misses = QUICK_FADE * self.fresh_misses + seen.missed as f64;
+        self.fresh_sent = QUICK_FADE * self.fresh_sent + seen.sent as f64;
+        if seen.missed > 0
+            && self.misses > MIN_MISSES
+            && self.fresh_misses >= MIN_MISSED_SHARE * self.fresh_sent
+        {
+            let pause = match self.paused {
+                Some((_, until)) if now < until => return,
+                Some((pause, until)) if now < until + RELAPSE_WITHIN => (2 * pause).min(MAX_PAUSE),
+                _ => FIRST_PAUSE,
+            };
+            self.paused = Some((pause, now + pause));
         }
-    }
-
-    pub fn tick(&mut self) {
-        self.misses *= 0.99;
-        self.fresh_misses *= 0.7;
-        self.fresh_sent *= 0.7;
     }
 }

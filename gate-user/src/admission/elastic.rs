@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::load::Load;
+use super::signal::Load;
 
 const LEAST: f64 = 0.05;
 const MOST: f64 = 0.75;

@@ -4,12 +4,20 @@ use std::time::Duration;
 
 use gate_common::slots::Lane;
 
-/// A holder that has slept this long is not using the CPU that its slot stands for.
+/// A transaction that has waited this long for its client is not using the CPU that its slot
+/// stands for. It is a round trip within a data centre, and a little more.
+const CLIENT_NAP: Duration = Duration::from_millis(1);
+/// The same for a login, and for a backend that sleeps, which takes a system call to find out.
 const NAP: Duration = Duration::from_millis(10);
-/// Under overload, newcomers that are slow to send their first request keep their slots longer.
-/// Otherwise more would log in meanwhile, and their requests would all come at once.
-const OVERLOADED_NEWCOMERS_NAP: Duration = Duration::from_millis(100);
-const LONGEST_LEASE: Duration = Duration::from_secs(10);
+/// In an overload, newcomers keep their slots through a pause of this length. Otherwise more would
+/// log in meanwhile, and all their work would come at once.
+const PAUSE: Duration = Duration::from_secs(1);
+/// A holder that works on may have this much CPU time, and then several of its lane's usual holds.
+const ALLOWANCE: Duration = Duration::from_millis(50);
+const USUAL_HOLDS: f64 = 4.0;
+const MAX_LEASE: Duration = Duration::from_secs(10);
+/// What a tick leaves of the holds before it.
+const FADE: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Holder {
@@ -17,91 +25,72 @@ pub struct Holder {
     pub held: Duration,
     /// The time since its connection last carried data.
     pub quiet: Duration,
+    /// The server has nothing to do until the client speaks.
+    pub awaits_client: bool,
+}
+
+/// Why a backend is not on a CPU or a disk, nor waiting for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// It may be waiting for another session, which may be parked.
+    Lock,
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lapse {
-    /// It waits for its client, a lock or a timer.
-    Asleep,
-    /// It works, but for far longer than its lane's holders usually do.
+    /// It is forgotten until its next request.
+    Idle,
+    /// It runs on, uncounted.
     Expired,
 }
 
-/// Holds that ended during one tick because their work was done.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Finished {
-    pub count: u64,
-    pub held: Duration,
-    pub cpu: Duration,
-}
-
-/// Sums in which older ticks fade.
-#[derive(Clone, Copy, Debug, Default)]
-struct Recent {
-    count: f64,
-    held: f64,
-    cpu: f64,
-}
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Leases {
-    recent: [Recent; Lane::COUNT],
+    /// Holds that ended, and their seconds.
+    recent: [(f64, f64); Lane::COUNT],
     stretch: f64,
 }
 
-impl Default for Leases {
-    fn default() -> Self {
-        Self { recent: Default::default(), stretch: 1.0 }
-    }
-}
-
 impl Leases {
-    pub fn update(&mut self, finished: &[Finished; Lane::COUNT], stretch: f64) {
+    pub fn update(&mut self, finished: [(u64, Duration); Lane::COUNT], stretch: f64) {
         self.stretch = stretch;
-        for (recent, finished) in self.recent.iter_mut().zip(finished) {
-            recent.count = 0.9 * recent.count + finished.count as f64;
-            recent.held = 0.9 * recent.held + finished.held.as_secs_f64();
-            recent.cpu = 0.9 * recent.cpu + finished.cpu.as_secs_f64();
+        for ((count, seconds), (more, held)) in self.recent.iter_mut().zip(finished) {
+            (*count, *seconds) =
+                (FADE * *count + more as f64, FADE * *seconds + held.as_secs_f64());
         }
     }
 
-    pub fn usual_cost(&self, lane: Lane) -> Duration {
-        let Recent { count, cpu, .. } = self.recent[lane as usize];
-        Duration::from_secs_f64(cpu / count.max(1.0))
-    }
-
-    /// The time to get an allowance of CPU, plus several of the lane's usual holds. The first part
-    /// grows with the crowd, so that lapses cannot feed a collapse before any hold has finished.
+    /// The allowance grows with the crowd, so that lapses cannot feed a collapse before any hold
+    /// has finished.
     pub fn lease(&self, lane: Lane) -> Duration {
-        let allowance = Duration::from_millis(match lane {
-            Lane::Short => 10,
-            Lane::Newcomers | Lane::Medium => 50,
-            Lane::Long | Lane::Elastic => 500,
-        });
-        let Recent { count, held, .. } = self.recent[lane as usize];
-        let usual = Duration::from_secs_f64(held / count.max(1.0));
-        (allowance.mul_f64(self.stretch.max(2.0)) + 4 * usual).min(LONGEST_LEASE)
+        let (count, seconds) = self.recent[lane as usize];
+        let usual = Duration::from_secs_f64(USUAL_HOLDS * seconds / count.max(1.0));
+        (ALLOWANCE.mul_f64(self.stretch.max(2.0)) + usual).min(MAX_LEASE)
     }
 
-    /// `is_asleep` may cost a system call, and is asked only of a quiet holder.
+    /// A `fixed` limit is for work that the CPUs do not show, so there a holder may sleep.
+    /// `sleep` may cost a system call, and is asked only of a quiet holder.
     pub fn judge(
         &self,
         holder: Holder,
         overloaded: bool,
-        is_asleep: impl FnOnce() -> bool,
+        fixed: bool,
+        sleep: impl FnOnce() -> Option<Sleep>,
     ) -> Option<Lapse> {
+        let may_pause = overloaded && holder.lane == Lane::Newcomers;
         let nap = match holder.lane {
-            Lane::Newcomers if overloaded => OVERLOADED_NEWCOMERS_NAP,
-            // Or a storm whose queries sleep before they work would never be made to wait.
-            Lane::Newcomers => {
-                (NAP / 10).mul_f64(self.stretch).clamp(NAP, OVERLOADED_NEWCOMERS_NAP)
-            }
+            _ if may_pause => PAUSE,
+            Lane::Requests | Lane::Elastic if holder.awaits_client => CLIENT_NAP,
             _ => NAP,
         };
-        if holder.quiet >= nap && is_asleep() {
-            Some(Lapse::Asleep)
-        } else {
-            (holder.held >= self.lease(holder.lane)).then_some(Lapse::Expired)
+        let is_quiet = holder.quiet >= nap;
+        if is_quiet && holder.awaits_client {
+            return Some(Lapse::Idle);
         }
+        let is_lenient = may_pause || fixed || holder.lane == Lane::Elastic;
+        let lease = self.lease(holder.lane) + if is_lenient { PAUSE } else { Duration::ZERO };
+        let sleeps = || sleep().is_some_and(|why| why == Sleep::Lock || !fixed);
+        (holder.held >= lease || (is_quiet && sleeps())).then_some(Lapse::Expired)
     }
 }

@@ -1,52 +1,137 @@
-//! The controller that sets the limit from scheduler latency.
+//! The one law: while anybody waits, scale the limit by the tasks that are wanted over those that
+//! there are. Holders that sleep need no CPU, so they count on both sides.
 
-use super::load::{Load, Pressure};
+use std::time::Duration;
 
-/// One holder per CPU to run, and one to take over while the first one's slot changes hands.
-const CONGESTED_PER_CPU: f64 = 2.0;
-const CALM_PER_CPU: f64 = 6.0;
+/// Per CPU: the limit while nobody waits. A crowd of this size is still answered in time at a
+/// storm's onset, and a load that the database can carry seldom fills it.
+pub const AT_REST: f64 = 16.0;
+/// Per CPU: the runnable tasks that are wanted while waiting gains nothing, since the same work is
+/// done either way, and nobody knows which of it is short.
+const LOOSE: f64 = 32.0;
+/// The runnable tasks beyond one per CPU that are wanted when waiting does pay: one to take over
+/// while a slot changes hands, for most of the time. More would only make answers later.
+const SPARE: f64 = 0.75;
+/// The least and the most that one step scales the limit by.
+const MAX_CUT: f64 = 0.5;
+const MAX_RAISE: f64 = 8.0;
+/// Grants to holders that sleep are spaced this much closer than evenly, to catch up after a lull.
+const SPACING: f64 = 0.9;
+/// A step waits for the slots to turn over, but for no more ticks than this.
+const MAX_TICKS_PER_STEP: u32 = 10;
+/// The share of the way back to rest that a quiet tick goes.
+const RETURN: f64 = 0.125;
+/// Half of what a lane has records for.
 const CEILING: f64 = 8192.0;
 
 /// How the limit was used during a tick.
 #[derive(Clone, Copy, Debug)]
-pub struct Demand {
+pub struct Usage {
+    pub cpus: f64,
+    pub runnable: f64,
+    /// In all lanes that the limit is for.
+    pub holders: u32,
+    /// Newcomers that work on past their lease.
+    pub lapsed: u32,
+    /// Slots that were freed.
+    pub turnover: u64,
     /// Somebody was waiting for a good part of it.
     pub waiting: bool,
-    /// More hold a slot than would be let in now.
+    /// More hold a slot than would be let in now: the last cut has not taken effect.
     pub over_limit: bool,
 }
 
 #[derive(Debug)]
-pub struct Controller {
+pub struct Law {
     limit: f64,
-    /// The last cut has not taken effect yet.
-    cutting: bool,
+    /// Waiting pays, so the limit is as low as keeps the CPUs full.
+    tight: bool,
+    /// How long each holder lately slept.
+    sleep: Duration,
+    step: Step,
 }
 
-impl Controller {
+/// Sums over the ticks since the last step.
+#[derive(Debug, Default)]
+struct Step {
+    /// Left out, while those let in since the last step still sleep.
+    settling: Duration,
+    ticks: u32,
+    runnable: f64,
+    busy: f64,
+    holders: f64,
+    lapsed: f64,
+    turnover: u64,
+}
+
+impl Law {
     pub fn new(cpus: f64) -> Self {
-        Self { limit: (CALM_PER_CPU * cpus).max(2.0), cutting: false }
+        Self {
+            limit: floor(cpus, false),
+            tight: false,
+            sleep: Duration::ZERO,
+            step: Step::default(),
+        }
     }
 
     pub fn limit(&self) -> u32 {
         self.limit.round() as u32
     }
 
-    pub fn update(&mut self, load: &Load, demand: Demand) {
-        let floor = (CONGESTED_PER_CPU * load.cpus).max(2.0);
-        let calm = (CALM_PER_CPU * load.cpus).max(floor);
-        self.cutting &= demand.over_limit;
-        let next = match load.pressure() {
-            Pressure::Room if demand.waiting => self.limit * 2.0,
-            Pressure::Slack if demand.waiting => self.limit * 1.15,
-            Pressure::Full if demand.waiting => self.limit,
-            Pressure::Congested if self.cutting => self.limit,
-            Pressure::Congested => {
-                self.cutting = self.limit > floor;
-                self.limit * (CONGESTED_PER_CPU / load.stretch()).clamp(1.0 / 3.0, 0.9)
-            }
-            _ => self.limit + (calm - self.limit) / 8.0,
-        };
-        self.limit = next.min(CEILING).max(floor);
+    /// The time between grants. Sleepers that were let in together would wake together, for ever.
+    pub fn spacing(&self) -> Duration {
+        self.sleep.mul_f64(SPACING / self.limit)
     }
+
+    pub fn update(&mut self, usage: Usage, tight: bool) {
+        let floor = floor(usage.cpus, tight);
+        let next = if std::mem::replace(&mut self.tight, tight) != tight {
+            self.sleep = Duration::ZERO;
+            floor
+        } else if !usage.waiting {
+            self.limit + (floor - self.limit) * RETURN
+        } else if tight && usage.over_limit {
+            self.limit
+        } else {
+            let Some(factor) = self.factor(usage) else { return };
+            self.limit * if usage.over_limit { factor.max(1.0) } else { factor }
+        };
+        (self.limit, self.step) = (next.min(CEILING).max(floor), Step::default());
+    }
+
+    /// None until the last step has had its effect, and the slots have turned over.
+    fn factor(&mut self, usage: Usage) -> Option<f64> {
+        let step = &mut self.step;
+        if step.settling + super::TICK <= self.sleep {
+            step.settling += super::TICK;
+            return None;
+        }
+        step.ticks += 1;
+        step.runnable += usage.runnable;
+        step.busy += (usage.runnable / usage.cpus).min(1.0);
+        step.holders += f64::from(usage.holders);
+        step.lapsed += f64::from(usage.lapsed);
+        step.turnover += usage.turnover;
+        if self.tight && (step.turnover as f64) < self.limit && step.ticks < MAX_TICKS_PER_STEP {
+            return None;
+        }
+        let [runnable, busy, holders, lapsed] =
+            [step.runnable, step.busy, step.holders, step.lapsed]
+                .map(|sum| sum / f64::from(step.ticks));
+        let asleep = (holders - runnable).max(0.0);
+        if self.tight {
+            let asleep_in_all = (super::TICK * step.ticks).mul_f64(asleep);
+            self.sleep = asleep_in_all.div_f64((step.turnover as f64).max(holders).max(1.0));
+        }
+        // Sleepers wake by chance, so there is room for a standard deviation of them.
+        let own = if self.tight { usage.cpus + SPARE + asleep.sqrt() } else { LOOSE * usage.cpus };
+        // Beside busy tasks that need no slot, the holders may be as many, or they would starve.
+        let wanted = own.max(2.0 * (runnable - holders - lapsed));
+        let factor = (wanted + asleep / busy.max(f64::EPSILON)) / (runnable + asleep);
+        Some(factor.clamp(MAX_CUT, MAX_RAISE))
+    }
+}
+
+fn floor(cpus: f64, tight: bool) -> f64 {
+    if tight { cpus.ceil() + 1.0 } else { AT_REST * cpus.max(1.0) }
 }

@@ -1,39 +1,42 @@
-//! Who waits, who is let in and who is shed. Facts in, decisions out: no I/O, no clock, no unsafe.
+//! Who waits, who yields and who is shed. Facts in, decisions out: no I/O, no clock, no unsafe.
+//!
+//! [`Gate::tick`] takes an [`Observation`] and gives a [`Plan`]. Between ticks, waiters come by
+//! [`Gate::arrive`] and leave by [`Gate::advance`].
 #![forbid(unsafe_code)]
 
 mod breaker;
 mod codel;
 mod elastic;
-mod flood;
 mod gate;
-mod latch;
 mod lease;
 mod limit;
-mod load;
-mod narrowing;
 mod overload;
-mod pacer;
+mod plan;
 mod policy;
 mod probing;
 mod queue;
-mod shedder;
+mod signal;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
+mod trial;
+mod yielding;
 
 use std::time::Duration;
 
 pub use self::{
-    breaker::Harm,
+    breaker::{Handshakes, Harm, Replays},
     elastic::Share,
-    flood::Handshakes,
-    gate::{Gate, Observation, Verdict},
-    lease::{Finished, Holder, Lapse},
-    load::Load,
-    overload::Arrivals,
+    gate::{Gate, Verdict},
+    lease::{Holder, Lapse, Sleep},
+    overload::{Arrivals, State},
+    plan::{Observation, Plan, Slotted},
     policy::{DropMode, Limit, Mode, Policy, Priority, Wait},
     probing::Probing,
     queue::{Queue, Valve, Waiter},
+    signal::Load,
+    yielding::{Contenders, Tier, Weights},
 };
 
-/// How often the gate wants an [`Observation`].
+/// How often the gate wants an [`Observation`]: long enough for many turns on a CPU, and short
+/// beside a client's patience.
 pub const TICK: Duration = Duration::from_millis(100);

@@ -1,82 +1,130 @@
-//! Decides whether new connections are an overload, or only a burst.
+//! Decides whether waiting has become futile.
 //!
-//! A refusal hurts: a pooler may stop connecting for many seconds after one. So a long sojourn is
-//! not enough. A burst has one too, and so has a fixed crowd of clients who each wait their turn,
-//! and both are served in the end. It is overload only while more keep coming than are served.
+//! A refusal hurts, and in its first second a burst of patient clients looks like a storm. So new
+//! connections are shed only once clients are seen to give up, or the backlog cannot be cleared.
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-/// The sojourn that may mean overload.
-pub const LONG_SOJOURN: Duration = Duration::from_millis(400);
-/// Arrivals must outrun those served by this factor, in both halves of this many ticks. A storm
-/// shows soon, and a mild excess takes longer to tell from chance.
-const EVIDENCE: [(usize, f64); 2] = [(4, 2.0), (HISTORY, 1.1)];
-const HISTORY: usize = 20;
-/// A burst can fall across the halves, but has more than this share of the arrivals in a quarter.
-const BURST: f64 = 0.6;
-/// Overload is over this long after the last drop if a slot stands free, and in any case after
+use gate_common::{slots::Lane, table::MAX_WAITERS_IN_LANE};
+
+use super::{limit::AT_REST, signal::Load};
+
+/// Arrivals beyond this many times those served count towards a surge. Chance seldom takes a load
+/// that the database can carry so far.
+const OUTRUN: f64 = 1.5;
+/// Such arrivals, as a share of the limit at rest: those that make a surge, and the most that are
+/// remembered.
+const SURGE_FROM: f64 = 0.75;
+const MAX_EXCESS: f64 = 2.0;
+/// A surge is over after this many ticks with no arrival.
+const QUIET_TICKS: u32 = 3;
+/// So many clients must have given up lately, and so large a share of those that were served.
+const MIN_LEAVERS: f64 = 2.5;
+const MIN_LEAVING_SHARE: f64 = 0.1;
+/// What a tick leaves of recent counts: about a second's worth.
+const FADE: f64 = 0.9;
+/// The pace of service is taken over some three seconds, and trusted after this much of them.
+const PACE_FADE: f64 = 0.97;
+const MIN_PACE_SPAN: Duration = Duration::from_millis(400);
+/// The table is about to overflow, which would let everybody in.
+const MAX_WAITERS: u32 = MAX_WAITERS_IN_LANE * 3 / 4;
+/// An overload is over this long after the last drop if a slot stands free, and in any case after
 /// the longer time.
 const OVER_WHEN_FREE: Duration = Duration::from_millis(600);
 const OVER_ANYWAY: Duration = Duration::from_secs(5);
 
-/// New connections during one tick. A client that gave up was offered, but never established.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    #[default]
+    Calm,
+    /// New connections outrun the database. It may be a burst or a storm, so nobody is shed, and
+    /// the newest go first to keep answers fresh.
+    Surge,
+    /// Waiting is futile.
+    Overload,
+}
+
+/// New connections during one tick.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Arrivals {
     pub offered: u64,
     pub established: u64,
+    /// Those whose clients gave up unanswered.
+    pub left: u64,
+    /// At its end: those that wait, and those that the database works for.
+    pub waiters: u32,
+    pub in_service: u32,
 }
 
 #[derive(Debug, Default)]
 pub struct Overload {
-    /// How many were offered and how many were served in each tick, the newest first.
-    history: VecDeque<(f64, f64)>,
-    in_service: u32,
+    surging: bool,
     /// Set while overloaded.
     last_drop: Option<Instant>,
+    in_service: u32,
+    excess: f64,
+    quiet_ticks: u32,
+    /// Per tick, lately.
+    offered: f64,
+    served: f64,
+    left: f64,
+    /// Since there has been a backlog: those served, and the seconds of full CPUs that they took.
+    pace: (f64, f64),
 }
 
 impl Overload {
-    pub fn is_on(&self) -> bool {
-        self.last_drop.is_some()
-    }
-
-    /// Whether it is still in full swing.
-    pub fn is_dropping(&self, now: Instant) -> bool {
-        self.last_drop.is_some_and(|last| now - last < OVER_WHEN_FREE / 2)
-    }
-
-    /// `in_service` is the newcomers that the database works for at the end of the tick.
-    pub fn record(&mut self, arrivals: Arrivals, in_service: u32) {
-        let before = std::mem::replace(&mut self.in_service, in_service);
-        let served = arrivals.established as f64 + f64::from(before) - f64::from(in_service);
-        self.history.push_front((arrivals.offered as f64, served));
-        self.history.truncate(HISTORY);
-    }
-
-    /// The excess arrivals per second, if this sojourn and the recent past mean overload.
-    pub fn evidence(&self, sojourn: Duration) -> Option<f64> {
-        if sojourn < LONG_SOJOURN {
-            return None;
+    pub fn state(&self) -> State {
+        match self {
+            Self { last_drop: Some(_), .. } => State::Overload,
+            Self { surging: true, .. } => State::Surge,
+            _ => State::Calm,
         }
-        let mut spread_out = EVIDENCE.into_iter().filter(|&(ticks, _)| !self.is_burst(ticks));
-        spread_out.find_map(|(ticks, factor)| {
-            let excess = |skip| {
-                let half = self.history.iter().skip(skip).take(ticks / 2);
-                let (offered, served) =
-                    half.fold((0.0, 0.0), |sum, tick| (sum.0 + tick.0, sum.1 + tick.1));
-                (offered > factor * served + served.max(1.0).sqrt()).then_some(offered - served)
-            };
-            Some((excess(0)? + excess(ticks / 2)?) / (super::TICK * ticks as u32).as_secs_f64())
-        })
     }
 
-    fn is_burst(&self, ticks: usize) -> bool {
-        let offered = Vec::from_iter(self.history.iter().take(ticks).map(|tick| tick.0));
-        let most = BURST * offered.iter().sum::<f64>();
-        offered.windows(ticks / 4).any(|quarter| quarter.iter().sum::<f64>() > most)
+    /// Arrivals per second beyond those that are served.
+    pub fn excess_rate(&self) -> f64 {
+        (self.offered - self.served).max(0.0) * (1.0 - FADE) / super::TICK.as_secs_f64()
+    }
+
+    /// True if waiting is futile. Under a `fixed` limit it can be, although the CPUs have room.
+    pub fn update(&mut self, seen: Arrivals, load: &Load, fixed: Option<u32>) -> bool {
+        let before = std::mem::replace(&mut self.in_service, seen.in_service);
+        let served = seen.established as f64 + f64::from(before) - f64::from(seen.in_service);
+        self.offered = FADE * self.offered + seen.offered as f64;
+        self.served = FADE * self.served + served;
+        self.left = FADE * self.left + seen.left as f64;
+
+        let width = fixed.map_or(AT_REST * load.cpus.max(1.0), f64::from);
+        let backlog = f64::from(seen.waiters) + (f64::from(seen.in_service) - width).max(0.0);
+        let is_full = fixed.is_some() || load.is_full();
+        self.excess =
+            (self.excess + seen.offered as f64 - OUTRUN * served).clamp(0.0, MAX_EXCESS * width);
+        self.quiet_ticks = if seen.offered == 0 { self.quiet_ticks + 1 } else { 0 };
+        if self.quiet_ticks >= QUIET_TICKS {
+            self.excess = 0.0;
+        }
+        self.surging |= is_full && self.excess >= SURGE_FROM * width;
+        self.surging &= backlog > 0.0 && self.excess > 0.0;
+
+        let busy = if is_full { 1.0 } else { load.runnable() / load.cpus };
+        let (done, seconds) = self.pace;
+        self.pace = if backlog > 0.0 {
+            (PACE_FADE * done + served, PACE_FADE * seconds + busy * load.elapsed.as_secs_f64())
+        } else {
+            (0.0, 0.0)
+        };
+        let clients_leave = self.left >= MIN_LEAVERS.max(MIN_LEAVING_SHARE * self.served);
+        is_full
+            && (clients_leave || self.cannot_clear(backlog, width) || seen.waiters > MAX_WAITERS)
+    }
+
+    /// It errs towards patience: those in service are taken to be about to finish.
+    fn cannot_clear(&self, backlog: f64, width: f64) -> bool {
+        let (done, seconds) = self.pace;
+        let done = (done + f64::from(self.in_service).min(width)).max(1.0);
+        let longest_wait = Lane::Newcomers.longest_wait().duration();
+        seconds >= MIN_PACE_SPAN.as_secs_f64()
+            && backlog * seconds / done > longest_wait.as_secs_f64()
     }
 
     /// Starts the overload, or prolongs it.
@@ -93,8 +141,8 @@ impl Overload {
 
     pub fn end(&mut self) {
         // What this overload showed must not count against the next burst.
-        if self.last_drop.take().is_some() {
-            self.history.clear();
+        if self.last_drop.is_some() {
+            *self = Self { in_service: self.in_service, ..Self::default() };
         }
     }
 }

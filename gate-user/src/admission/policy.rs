@@ -15,8 +15,6 @@ pub struct Policy {
     pub grace_count: NonZeroU32,
     /// Under overload, let in the clients that are least likely to have given up.
     pub newest_first: bool,
-    /// Some classes are more important than others, so the order of waiters matters in itself.
-    pub has_priorities: bool,
 }
 
 impl Default for Policy {
@@ -28,7 +26,6 @@ impl Default for Policy {
             drop_mode: DropMode::Jump,
             grace_count: NonZeroU32::MIN,
             newest_first: true,
-            has_priorities: false,
         }
     }
 }
@@ -37,6 +34,13 @@ impl Default for Policy {
 pub enum Limit {
     Auto,
     Fixed(NonZeroU32),
+}
+
+impl Limit {
+    pub fn fixed(self) -> Option<u32> {
+        let Self::Fixed(limit) = self else { return None };
+        Some(limit.get())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +58,7 @@ pub enum Mode {
 pub enum DropMode {
     /// As soon as a queue stands for an interval, one drop at a time.
     Slow,
-    /// Once there is evidence of overload, at the pace that it calls for.
+    /// Once waiting is seen to be futile, at the pace that it calls for.
     Jump,
     /// Whichever comes first.
     Both,
@@ -64,6 +68,10 @@ pub enum DropMode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "i64")]
 pub struct Priority(u8);
+
+impl Priority {
+    pub const LEAST: Self = Self(100);
+}
 
 impl Default for Priority {
     fn default() -> Self {

@@ -17,7 +17,7 @@ use super::{
 };
 
 /// Clients beyond this many share a line.
-pub const MOST_VALVES: usize = 4096;
+pub const MAX_VALVES: usize = 4096;
 /// Arrivals and grants are remembered for about this long.
 const MEMORY: Duration = Duration::from_secs(4);
 /// A valve that is not among the worst is spared until it has fallen this far behind.
@@ -139,7 +139,7 @@ impl<T> Queue<T> {
     /// Gives the number of waiters that were in its valve already.
     pub fn push(&mut self, waiter: Waiter<T>, now: Instant) -> usize {
         let mut valve = waiter.valve;
-        if self.lines.len() >= MOST_VALVES && !self.lines.contains_key(&valve) {
+        if self.lines.len() >= MAX_VALVES && !self.lines.contains_key(&valve) {
             valve.client = ClientId::default();
             self.merged += 1;
         }
@@ -180,6 +180,12 @@ impl<T> Queue<T> {
     /// The oldest waiter of the heaviest valve in the least important class.
     pub fn pop_victim(&mut self, now: Instant) -> Option<Waiter<T>> {
         self.change(self.index.by_exposure.first()?.2, now, |line| line.waiters.pop_front())
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool, now: Instant) {
+        for valve in Vec::from_iter(self.lines.keys().copied()) {
+            self.change(valve, now, |line| line.waiters.retain(|waiter| keep(&waiter.item)));
+        }
     }
 
     /// Lets the past fade. Gives the time that all waiters together have waited since the last call.

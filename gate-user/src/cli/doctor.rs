@@ -129,7 +129,7 @@ fn servers(port: Option<NonZeroU16>, mounts: &Mounts, findings: &mut Findings) -
     let mut found = false;
     for (number, listeners) in ports {
         let server = Server::behind(listeners, mounts);
-        let protocol = server.as_ref().ok().and_then(|server| Protocol::of_server(&server.name));
+        let protocol = server.as_ref().ok().and_then(|server| crate::servers::detect(&server.name));
         if protocol.is_none() && port.is_none() {
             continue;
         }

@@ -21,7 +21,7 @@ use crate::{
         Certificate,
         control::{self, Request},
     },
-    kernel::quota::Quotas,
+    kernel::{quota::Quotas, weight},
 };
 
 /// An admission gate that keeps a database answering under overload
@@ -57,8 +57,11 @@ enum Command {
     Check { file: PathBuf },
     /// Check that this host can run a gate, and find servers worth gating
     Doctor(doctor::Args),
-    /// Undo the CPU quotas that a crashed daemon has left
+    /// Undo the CPU quotas and weights that a crashed daemon has left
     Restore(Daemon),
+    /// Put CPU weights back when the daemon that started this stops
+    #[command(hide = true)]
+    Guard,
     /// Write the man pages and shell completions
     #[command(hide = true)]
     Generate { dir: PathBuf },
@@ -106,8 +109,9 @@ pub fn run() -> Result<()> {
                 !control::is_served(&control_socket),
                 "the daemon is running, and restores its quotas itself when it stops"
             );
-            Quotas::recover(&control_socket).map(drop)
+            weight::recover(&control_socket).and(Quotas::recover(&control_socket).map(drop))
         }
+        Command::Guard => crate::daemon::guard(),
         Command::Generate { dir } => generate(&dir),
     }
 }

@@ -94,7 +94,6 @@ impl GateConfig {
             drop_mode: self.drop_mode.unwrap_or(default.drop_mode),
             grace_count: self.grace_count.map_or(default.grace_count, |count| count.0),
             newest_first: self.newest_first.unwrap_or(default.newest_first),
-            has_priorities: self.classes.iter().any(|class| class.priority != Priority::default()),
         }
     }
 

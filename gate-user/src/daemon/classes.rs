@@ -21,9 +21,9 @@ pub struct Class<'c> {
 
 impl Class<'_> {
     pub fn treatment(&self) -> Treatment {
-        match (self.wait, self.elastic) {
-            (Wait::Bypass, _) => Treatment::Bypass,
-            (_, true) => Treatment::Elastic,
+        match self.wait {
+            Wait::Bypass => Treatment::Bypass,
+            Wait::Patient => Treatment::Patient,
             _ => Treatment::Usual,
         }
     }
@@ -93,6 +93,11 @@ impl Classes {
     pub fn cgroups(&self) -> impl Iterator<Item = (&Path, Match)> {
         let classes = self.config.classes.iter().zip(self.matches());
         classes.flat_map(|(class, found)| class.cgroups().map(move |path| (path, found)))
+    }
+
+    /// [`Match::NONE`] for the default class, and for an id that no class has.
+    pub fn place_of(&self, id: ClassId) -> Match {
+        self.matches().find(|found| found.class() == id).unwrap_or(Match::NONE)
     }
 
     fn matches(&self) -> impl Iterator<Item = Match> {

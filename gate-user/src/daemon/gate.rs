@@ -1,28 +1,29 @@
-//! Starts and stops one gate, and holds what its threads share.
+//! Starts and stops one gate's threads.
 
 use std::{
     os::unix::net::UnixDatagram,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
-        mpsc,
-    },
+    path::PathBuf,
+    sync::{Arc, Mutex, mpsc},
     thread::{self, JoinHandle},
 };
 
 use anyhow::Result;
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
 
 use super::{
-    classes::Classes,
-    grant::Granter,
-    refuser::{Certificate, Refuser, RefuserHandle},
-    report::Report,
-    site::{self, Site},
-    tagger::Tagger,
-    throttle::{Caps, Throttle},
-    watch::Watcher,
+    act::{
+        quotas::{Caps, Elastic},
+        refuser::{Certificate, Refuser, RefuserHandle},
+        tagger::Tagger,
+        weigher::Weigher,
+    },
+    grant::{Granter, Peers},
+    sense::{
+        site::{self, Site},
+        snapshot,
+    },
+    state::GateState,
+    watch::{Parts, Watcher},
 };
 use crate::{
     config::GateConfig,
@@ -33,74 +34,25 @@ use crate::{
         privileges::{self, Urgency},
         replay::Replayer,
         sched::Source,
-        table::SharedTable,
-        time_wait::TimeWait,
+        weight::Ledger,
     },
+    snapshot::GateSnapshot,
 };
 
-/// What a gate's threads share. The grant thread never waits for any of these locks.
-pub struct Shared {
-    pub port: u16,
-    /// Replaced whole when the config changes.
-    pub classes: Mutex<Arc<Classes>>,
-    pub refuser: RefuserHandle,
-    pub table: SharedTable,
-    pub time_wait: Option<TimeWait>,
-    pub sched_source: Source,
-    /// The grant thread's view, as of its last turn.
-    pub report: Mutex<Report>,
-    /// Why the gate is not attached, if it is not.
-    pub detached: Mutex<Option<String>>,
-    /// Why replies under TLS cannot be read, if they cannot.
-    pub tls_unreadable: Mutex<Option<String>>,
-    /// Set when the hooks have moved, and cleared by the grant thread.
-    pub moved: AtomicBool,
-    /// Wakes the grant thread.
-    pub bell: EventFd,
-    stopping: AtomicBool,
+/// What all of a daemon's gates start from.
+pub struct Host {
+    pub mounts: Mounts,
+    /// None to choose the best.
+    pub sched_source: Option<Source>,
+    pub control_socket: PathBuf,
+    pub caps: Arc<Mutex<Caps>>,
 }
 
-impl Shared {
-    pub fn classes(&self) -> Arc<Classes> {
-        self.classes.lock().unwrap().clone()
-    }
-
-    pub fn name(&self) -> String {
-        self.classes().config.name().into()
-    }
-
-    /// The grant thread follows at once, and the watch thread within a tick.
-    pub fn configure(&self, config: GateConfig, certificate: Certificate) {
-        self.refuser.configure(config.name(), certificate);
-        let next = Arc::new(self.classes().succeeded_by(config));
-        *self.classes.lock().unwrap() = next;
-        self.ring();
-    }
-
-    pub fn is_attached(&self) -> bool {
-        self.detached.lock().unwrap().is_none()
-    }
-
-    pub fn ring(&self) {
-        // It fails only when rung so often that the thread is sure to wake.
-        let _ = self.bell.write(1);
-    }
-
-    pub fn stop(&self) {
-        self.stopping.store(true, Ordering::Relaxed);
-        self.ring();
-        self.refuser.stop();
-    }
-
-    pub fn is_stopping(&self) -> bool {
-        self.stopping.load(Ordering::Relaxed)
-    }
-}
-
-/// A gate at work. Dropping it lets its waiters in, and detaches it.
+/// A gate at work. Dropping it lets its waiters in, puts weights back, and detaches it.
 pub struct Running {
-    pub shared: Arc<Shared>,
+    pub state: Arc<GateState>,
     pub namespace: Namespace,
+    refuser: RefuserHandle,
     threads: Vec<JoinHandle<()>>,
     _links: [Links; 2],
     /// The port's lock within a container.
@@ -112,57 +64,49 @@ impl Running {
         config: GateConfig,
         certificate: Certificate,
         site: Site,
-        mounts: &Mounts,
-        sched_source: Option<Source>,
-        caps: &Arc<Mutex<Caps>>,
+        host: &Host,
     ) -> Result<Self> {
-        let (Site { namespace, server }, port) = (site, config.port());
+        let (Site { namespace, server }, port, mounts) = (site, config.port(), &host.mounts);
         namespace.enter(|| {
             privileges::schedule(Urgency::Ahead);
             let _lock = (!namespace.is_own()).then(|| site::lock(port)).transpose()?;
             let (mut hooks, maps) = Hooks::load(port)?;
-            let (sched_source, tracing) = measure_scheduler(&mut hooks, sched_source)?;
-            let cpus = server.cpus(mounts)?;
-            let shared = Arc::new(Shared {
-                port,
-                refuser: RefuserHandle::new(config.name(), certificate),
-                classes: Arc::new(Classes::new(config)).into(),
-                table: maps.table,
-                time_wait: maps.time_wait,
-                sched_source,
-                report: Mutex::default(),
-                detached: Mutex::default(),
-                tls_unreadable: Mutex::default(),
-                moved: AtomicBool::default(),
-                bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
-                stopping: AtomicBool::default(),
-            });
+            let (sched_source, tracing) = measure_scheduler(&mut hooks, host.sched_source)?;
+            let (cpus, table) = (server.cpus(mounts)?, maps.table);
+            let handle = RefuserHandle::new(config.name(), certificate);
+            let state = Arc::new(GateState::new(config, table.clone(), sched_source)?);
 
+            let time_wait = maps.time_wait.clone();
             let refuser = Refuser::bind(
-                shared.refuser.clone(),
+                handle.clone(),
                 port,
-                shared.table.clone(),
-                shared.time_wait.clone(),
+                table.clone(),
+                time_wait,
                 maps.handshakes,
                 cpus,
             )?;
             let _links = [tracing, hooks.steer_to(refuser.listeners())?];
+            let ledger = Ledger::create(&host.control_socket, port)?;
+            let (weigher, weigher_handle) = Weigher::new(state.clone(), maps.reweighs, ledger)?;
             let (readings, inbox) = mpsc::sync_channel(1);
-            let granter = Granter::new(shared.clone(), maps.events, Replayer::open()?, inbox, cpus);
-            let tagger = Tagger::new(maps.classes, mounts.root())?;
-            let throttle = Throttle::new(port, mounts.clone(), shared.table.clone(), caps.clone());
-            let mut watcher =
-                Watcher::new(shared.clone(), hooks, mounts.clone(), tagger, throttle, readings);
-
-            let mut running = Self {
-                shared,
-                namespace: Namespace::current()?,
-                threads: Vec::new(),
-                _links,
-                _lock,
+            let peers = Peers { readings: inbox, refuser: handle.clone(), weigher: weigher_handle };
+            let granter = Granter::new(state.clone(), peers, maps.events, Replayer::open()?, cpus);
+            let parts = Parts {
+                hooks,
+                refuser: handle.clone(),
+                mounts: mounts.clone(),
+                tagger: Tagger::new(maps.classes, mounts.root())?,
+                elastic: Elastic::new(port, mounts.clone(), table, host.caps.clone()),
+                time_wait: maps.time_wait,
+                readings,
             };
+            let mut watcher = Watcher::new(state.clone(), parts);
+
+            let (namespace, threads) = (Namespace::current()?, Vec::new());
+            let mut running = Self { state, namespace, refuser: handle, threads, _links, _lock };
             running.spawn("grant", move || granter.run())?;
             running.spawn("refuser", move || refuser.run())?;
+            running.spawn("weigher", move || weigher.run())?;
             watcher.attach(server)?;
             running.spawn("watch", move || watcher.run())?;
             hooks::give_memory_back();
@@ -174,11 +118,26 @@ impl Running {
         self.threads.push(thread::Builder::new().name(name.into()).spawn(work)?);
         Ok(())
     }
+
+    pub fn configure(&self, config: GateConfig, certificate: Certificate) {
+        self.refuser.configure(config.name(), certificate);
+        self.state.configure(config);
+    }
+
+    pub fn snapshot(&self) -> GateSnapshot {
+        snapshot::of(&self.state, &self.refuser)
+    }
+
+    /// Tells its threads to end, and does not wait for them.
+    pub fn stop(&self) {
+        self.state.stop();
+        self.refuser.stop();
+    }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.shared.stop();
+        self.stop();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }
@@ -187,7 +146,7 @@ impl Drop for Running {
 
 fn measure_scheduler(hooks: &mut Hooks, wanted: Option<Source>) -> Result<(Source, Links)> {
     if wanted != Some(Source::Schedstat) {
-        match hooks.trace_scheduler() {
+        match hooks.trace() {
             Ok(links) => return Ok((Source::Tracepoints, links)),
             Err(error) if wanted.is_some() => {
                 return Err(

@@ -1,96 +1,117 @@
-//! The thread that carries out the gate's verdicts and keeps its heartbeat.
+//! The thread that runs `admission`, carries out its verdicts and keeps the heartbeat.
 //!
 //! It runs ahead of the database, so each turn is bounded. It never logs and never waits for a lock.
 
 use std::{
     os::fd::AsFd,
-    sync::{Arc, atomic::Ordering, mpsc::Receiver},
+    sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
 };
 
 use gate_common::{
-    abi::Parked,
-    origin::Origin,
+    abi::{Parked, Why},
     record::{RecordId, State},
-    slots::{Lane, Slots},
+    slots::Lane,
     stats::FailOpen,
-    table::{STALE_AFTER, Stance},
-    wire::postgres::cancelled_pid,
+    table::STALE_AFTER,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::{
-    cancels::Cancels,
+    act::{
+        self,
+        cancels::Cancels,
+        parked::{Copies, Kept},
+        refuser::RefuserHandle,
+        sweep::{missed, sweep},
+        weigher::{Orders, WeigherHandle},
+    },
     classes::Classes,
-    crowd::Census,
-    gate::Shared,
-    parked::{Copies, Kept},
-    report::Report,
-    sweep::Sweeper,
-    watch::Reading,
+    sense::{
+        census::Roster,
+        counters::{Counters, Reading},
+        crowd::Clients,
+    },
+    state::{GateState, Report},
 };
 use crate::{
-    admission::{Gate, Load, TICK, Valve, Verdict, Wait, Waiter},
+    admission::{self, Gate, Valve, Verdict, Waiter},
     kernel::{
         clock::Now,
         privileges::{self, Urgency},
         replay::{Packet, Replayer},
         table::{Event, Events},
     },
+    servers::Kind,
 };
 
 /// The most events, and the most verdicts in each lane, of one turn.
 const BATCH: usize = 128;
-const LONGEST_SLEEP: Duration = Duration::from_millis(150);
+const MAX_SLEEP: Duration = Duration::from_millis(150);
 /// While anybody waits, the thread makes a round this often, to lapse sleepers and to shed. Drops
 /// that come due in between share a round: a wake-up for each would double their cost.
 const ROUND: Duration = Duration::from_millis(5);
 /// In a heavy storm the waiters are fresh anyway, and larger batches make each refusal cheaper.
 const SHEDDING_ROUND: Duration = Duration::from_millis(10);
+/// Requests' slots turn over in less than a millisecond, so a sleeper among them is missed sooner.
+const PACING_ROUND: Duration = Duration::from_millis(2);
+/// With no reading for this long the watch thread is stuck. The gate must not go on deciding on its
+/// last word, so the heartbeat stops.
 const BLIND_AFTER: Duration = Duration::from_secs(2);
+/// Time for a task that was preempted in the middle of writing an event to finish it.
+const HALF_WRITTEN: Duration = Duration::from_micros(100);
+
+/// The other threads, as this one knows them.
+pub struct Peers {
+    pub readings: Receiver<(Reading, Roster)>,
+    pub refuser: RefuserHandle,
+    pub weigher: WeigherHandle,
+}
 
 pub struct Granter {
-    shared: Arc<Shared>,
+    state: Arc<GateState>,
+    peers: Peers,
     /// Those that the gate has been told of.
     classes: Arc<Classes>,
     gate: Gate<RecordId>,
-    census: Census,
+    counters: Counters,
+    clients: Clients,
     copies: Copies,
     cancels: Cancels,
     events: Events,
     ring_was_readable: bool,
     replayer: Replayer,
-    readings: Receiver<Reading>,
-    last_reading: Instant,
-    sweeper: Sweeper,
+    last_reading: Option<Instant>,
     next_round: Instant,
     report: Report,
 }
 
 impl Granter {
     pub fn new(
-        shared: Arc<Shared>,
+        state: Arc<GateState>,
+        peers: Peers,
         events: Events,
         replayer: Replayer,
-        readings: Receiver<Reading>,
         cpus: f64,
     ) -> Self {
-        let (now, classes) = (Now::read(), shared.classes());
+        let (now, classes) = (Now::read(), state.classes());
+        let gate = Gate::new(classes.config.policy(), cpus, now.instant);
+        act::publish(gate.plan(), &state.table);
         let mut granter = Self {
-            gate: Gate::new(classes.config.policy(), cpus, now.instant),
-            classes,
-            census: Census::default(),
+            report: Report::new(gate.plan().clone()),
+            counters: Counters::default(),
+            clients: Clients::default(),
             copies: Copies::default(),
             cancels: Cancels::default(),
-            sweeper: Sweeper::new(shared.table.clone()),
             next_round: now.instant,
-            last_reading: now.instant,
+            last_reading: None,
             ring_was_readable: false,
-            report: Report::default(),
-            shared,
+            state,
+            peers,
+            classes,
+            gate,
             events,
             replayer,
-            readings,
         };
         granter.turn(now);
         granter
@@ -98,9 +119,9 @@ impl Granter {
 
     pub fn run(mut self) {
         privileges::schedule(Urgency::First);
-        while !self.shared.is_stopping() {
+        while !self.state.is_stopping() {
             let now = Now::read();
-            if self.shared.table.is_stale(now.stamp) {
+            if self.state.table.is_stale(now.stamp) {
                 // The kernel side has been passing everything, so these sojourns mean nothing.
                 self.step_aside(now);
             }
@@ -108,13 +129,15 @@ impl Granter {
                 self.sleep();
             }
         }
-        self.shared.table.stop();
+        self.state.table.stop();
         self.step_aside(Now::read());
     }
 
     /// False if there is more to do at once.
     fn turn(&mut self, now: Now) -> bool {
-        self.shared.table.beat(now.stamp);
+        if self.last_reading.is_none_or(|last| now.instant - last < BLIND_AFTER) {
+            self.state.table.beat(now.stamp);
+        }
         let mut done = self.receive(now);
         let is_round = now.instant >= self.next_round;
         if is_round {
@@ -123,159 +146,163 @@ impl Granter {
         for lane in Lane::ALL {
             done &= self.advance(lane, now);
         }
-        if (is_round || !self.gate.has_waiters())
-            && let Ok(mut published) = self.shared.report.try_lock()
+        self.follow_with_cancels(now);
+        if (is_round || self.copies.is_empty())
+            && let Ok(mut published) = self.state.report.try_lock()
         {
-            self.report.update(&self.gate, self.sweeper.lapses(), now.instant);
             published.clone_from(&self.report);
         }
         done
     }
 
     fn round(&mut self, now: Now) {
-        let only_sheds = self.gate.is_overloaded()
-            && self.gate.drop_pace().1 < ROUND
-            && !self.shared.table.has_waiting_requests();
-        self.next_round = now.instant + if only_sheds { SHEDDING_ROUND } else { ROUND };
-        if let Ok(classes) = self.shared.classes.try_lock() {
-            self.classes.clone_from(&classes);
-            self.gate.set_policy(classes.config.policy());
+        let plan = self.gate.plan();
+        self.next_round = now.instant
+            + match plan.state {
+                _ if self.state.table.has_waiting_requests() => PACING_ROUND,
+                admission::State::Overload if plan.drop_pace.1 < ROUND => SHEDDING_ROUND,
+                _ => ROUND,
+            };
+        let classes = self.state.classes.try_lock().map(|classes| classes.clone()).ok();
+        if let Some(classes) = classes.filter(|classes| !Arc::ptr_eq(classes, &self.classes)) {
+            self.gate.set_policy(classes.config.policy(), now.instant);
+            self.classes = classes;
+            self.publish();
         }
-        if self.shared.moved.swap(false, Ordering::Relaxed) {
-            self.gate.forgive_replays(now.instant);
+        if let Ok((reading, roster)) = self.peers.readings.try_recv() {
+            self.tick(reading, roster, now);
+        } else if !self.copies.is_empty() {
+            self.sweep(now);
         }
-        self.shared.table.set_stance(self.gate.stance());
-        if self.gate.stance() != Stance::Enforcing {
+        if !self.gate.plan().is_enforcing() {
             self.let_all_in(Verdict::Grant, now);
-        }
-        if let Some(reading) = self.reading(now) {
-            let observation = self.sweeper.observe(&mut self.gate, &reading, now);
-            self.gate.observe(&observation, now.instant);
-            self.report.elastic_share = reading.elastic_share;
-            self.gate.charge_elastic(self.sweeper.elastic_cpu(), now.instant);
-            self.report.valves = self.census.heaviest(&self.gate);
-            for lane in Lane::REQUESTS {
-                self.shared.table.slots(lane).set_usual_cost(self.gate.usual_cost(lane).into());
-            }
-        } else if self.gate.has_waiters() {
-            self.sweeper.sweep(&self.gate, now);
-        }
-        while let Some(id) = self.cancels.pop_due(now.instant) {
-            self.carry_out(id, Verdict::Grant, now);
         }
     }
 
-    /// If the watch thread is stuck, the gate must not go on shedding on its last word.
-    fn reading(&mut self, now: Now) -> Option<Reading> {
-        if let Ok(reading) = self.readings.try_recv() {
-            self.last_reading = now.instant;
-            return Some(reading);
+    fn tick(&mut self, reading: Reading, roster: Roster, now: Now) {
+        let table = &self.state.table;
+        let counts = Lane::ALL.map(|lane| table.slots(lane).count());
+        // Nothing announces a waiter that has left, and a flood of them must not pile up.
+        if self.copies.len() > 2 * counts.iter().map(|count| count.waiters as usize).sum::<usize>()
+        {
+            let waits = |id| table.find(id).is_some_and(|entry| entry.state() == State::Waiting);
+            self.gate.retain(|&id| waits(id), now.instant);
+            self.copies.retain(waits);
         }
-        (now.instant - self.last_reading > BLIND_AFTER).then(|| {
-            self.last_reading += TICK;
-            Reading {
-                load: Load::idle(self.gate.load().cpus),
-                elastic_share: self.report.elastic_share,
-            }
-        })
+        (self.last_reading, self.report.elastic_share) = (Some(now.instant), reading.elastic_share);
+        let (holders, lapsed) = (counts.map(|count| count.holders), self.sweep(now));
+        let seen = self.counters.observe(table, reading, holders, lapsed, now.stamp);
+        self.gate.charge_elastic(self.counters.elastic_cpu(table), now.instant);
+
+        let weights = self.gate.tick(&seen, now.instant).weights.clone();
+        if !weights.is_empty() || table.is_yielding() {
+            self.peers.weigher.send(Orders { weights, roster });
+        }
+        self.report.valves = self.clients.heaviest(&self.gate);
+        self.report.valve_overflows = Lane::ALL.map(|it| self.gate.queue(it).merged()).iter().sum();
+        self.publish();
+    }
+
+    fn publish(&mut self) {
+        act::publish(self.gate.plan(), &self.state.table);
+        self.report.plan.clone_from(self.gate.plan());
+    }
+
+    fn sweep(&self, now: Now) -> u32 {
+        let kind = Kind::of(self.state.table.protocol());
+        sweep(&self.state.table, &self.gate, |pid| kind.sleep(pid), now.stamp)
     }
 
     fn sleep(&mut self) {
         // The table also counts waiters whose packets are still on their way through the ring.
-        let waiting =
-            Lane::ALL.iter().any(|&lane| self.shared.table.slots(lane).count().waiters > 0);
-        let to_round = self.next_round.saturating_duration_since(Instant::now());
-        let timeout = if waiting || self.gate.has_waiters() || !self.cancels.is_empty() {
-            to_round
+        let waiting = Lane::ALL.iter().any(|&it| self.state.table.slots(it).count().waiters > 0);
+        let timeout = if waiting || !self.copies.is_empty() || !self.cancels.is_empty() {
+            self.next_round.saturating_duration_since(Instant::now())
         } else {
-            LONGEST_SLEEP
+            MAX_SLEEP
         };
-        let mut fds = [self.events.as_fd(), self.shared.bell.as_fd()]
+        let mut fds = [self.events.as_fd(), self.state.grant_thread.as_fd()]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         // An interruption only makes for an early turn.
         let _ = ppoll(&mut fds, Some(timeout.into()), None);
-        let [ring, bell] = fds.map(|fd| fd.any() == Some(true));
+        let [ring, woken] = fds.map(|fd| fd.any() == Some(true));
         self.ring_was_readable = ring;
-        if bell {
-            let _ = self.shared.bell.read();
+        if woken {
+            self.state.grant_thread.clear();
             self.next_round = self.next_round.min(Instant::now());
         }
     }
 
     /// Queues what ingress has parked. False if there is more.
     fn receive(&mut self, now: Now) -> bool {
-        let mut parked = Vec::new();
+        let (mut parked, mut cancels) = (Vec::new(), Vec::new());
         let count = self.events.drain(BATCH, |event| match event {
             Event::Parked(head, bytes) => parked.push((head, Packet::parse(bytes))),
+            Event::Cancel(cancel) => cancels.push(cancel),
             Event::Replica(origin) => {
-                self.shared.refuser.replicas().seen(origin.client, now.instant)
+                self.peers.refuser.replicas().seen(origin.client, now.instant)
             }
         });
         parked.into_iter().for_each(|(head, packet)| self.arrive(head, packet, now));
+        for cancel in cancels {
+            self.cancels.signal_again(cancel, &self.state.table, now.instant);
+            self.carry_out(cancel.id, Verdict::Grant, now);
+        }
         if std::mem::take(&mut self.ring_was_readable) && count == 0 {
             // An event is half written, perhaps by the very task that this thread has preempted.
-            std::thread::sleep(Duration::from_micros(100));
+            std::thread::sleep(HALF_WRITTEN);
         }
         count < BATCH
     }
 
     fn arrive(&mut self, head: Parked, packet: Option<Packet>, now: Now) {
-        let Some(entry) =
-            self.shared.table.find(head.id).filter(|entry| entry.state() == State::Waiting)
-        else {
+        let (table, origin) = (&self.state.table, head.origin);
+        let Some(entry) = table.find(head.id).filter(|it| it.state() == State::Waiting) else {
             return;
         };
+        let (lane, since) = (entry.lane(), now.instant - now.since(entry.record.since()));
         let Some(packet) = packet else {
             // The client's retransmission takes its place. Anybody can send a damaged SYN.
-            if entry.lane() == Lane::Newcomers {
+            if lane == Lane::Newcomers {
                 entry.shift(State::Free);
-                return;
+            } else if missed(&entry, table) {
+                table.saw_damage(head.size.into(), now.stamp);
+                self.counters.copy_damaged();
             }
-            self.shared.table.saw_damage(head.size, now.stamp);
-            return self.sweeper.discard(&entry);
+            return;
         };
-        let (lane, since) = (entry.lane(), now.instant - now.since(entry.record.since()));
-        self.census.note(head.origin, packet.client().ip());
-        let cancelled = cancelled_pid(packet.payload()).filter(|_| lane == Lane::Newcomers);
+        self.clients.note(origin, packet.client().ip());
+        let packet = if head.why() == Why::Refuse { packet.into_bare_syn() } else { packet };
         self.copies
-            .insert(head.id, Kept { packet, interface: head.interface, class: head.origin.class });
-        if let Some(pid) = cancelled {
-            let first = self.cancels.arrive(head.id, pid, &self.shared.table, now.instant);
-            return self.carry_out(first, Verdict::Grant, now);
+            .insert(head.id, Kept { packet, interface: head.interface, class: origin.class });
+        if head.why() == Why::Refuse {
+            self.gate.turned_away(now.instant);
+            return self.carry_out(head.id, Verdict::Shed, now);
         }
         self.report.parked[lane as usize] += 1;
-        self.report.class(head.origin.class).parked += 1;
+        self.report.class(origin.class).parked += 1;
+        let replicas = self.peers.refuser.replicas();
         if self.copies.is_over_budget() {
-            return self.carry_out(head.id, Verdict::Overflow(FailOpen::TableFull), now);
-        }
-        let waiter = Waiter { since, valve: self.valve(head.origin, now), item: head.id };
-        let depth = self.gate.arrive(lane, waiter, now.instant);
-        self.report.valve_depth.record(depth);
-    }
-
-    fn valve(&self, origin: Origin, now: Now) -> Valve {
-        let class = self.classes.get(origin.class);
-        let wait = if self.shared.refuser.replicas().expects(origin.client, now.instant) {
-            Wait::Patient
+            self.carry_out(head.id, Verdict::Overflow(FailOpen::TableFull), now);
+        } else if head.why() == Why::MayCancel {
+            self.cancels.follow(head.id, since);
+        } else if lane == Lane::Newcomers && replicas.expects(origin.client, now.instant) {
+            self.carry_out(head.id, Verdict::Grant, now);
         } else {
-            class.wait
-        };
-        Valve { priority: class.priority, wait, client: origin.client }
+            let class = self.classes.get(origin.class);
+            let valve = Valve { priority: class.priority, wait: class.wait, client: origin.client };
+            let depth = self.gate.arrive(lane, Waiter { since, valve, item: head.id }, now.instant);
+            self.report.valve_depth.record(depth);
+        }
     }
 
     /// False if more verdicts are due.
     fn advance(&mut self, lane: Lane, now: Now) -> bool {
-        let mut width = self.gate.width(lane, now.instant);
-        if lane == Lane::Elastic && self.gate.stance() == Stance::Enforcing {
-            if !self.gate.queue(lane).is_empty() {
-                self.gate.charge_elastic(self.sweeper.elastic_cpu(), now.instant);
-            }
-            // Each request must come by here, so that the one before it has been charged.
-            width = if width == Slots::OPEN { width } else { 0 };
+        if lane == Lane::Elastic && !self.gate.queue(lane).is_empty() {
+            self.gate.charge_elastic(self.counters.elastic_cpu(&self.state.table), now.instant);
         }
-        self.shared.table.slots(lane).set_width(width);
         for _ in 0..BATCH {
-            let holders = self.shared.table.slots(lane).count().holders;
+            let holders = self.state.table.slots(lane).count().holders;
             let Some((waiter, verdict)) = self.gate.advance(lane, holders, now.instant) else {
                 return true;
             };
@@ -289,9 +316,20 @@ impl Granter {
         false
     }
 
+    fn follow_with_cancels(&mut self, now: Now) {
+        if self.cancels.is_empty() {
+            return;
+        }
+        let queues = [Lane::Requests, Lane::Elastic].map(|lane| self.gate.queue(lane));
+        let oldest = queues.iter().filter_map(|queue| Some(queue.oldest()?.0)).min();
+        for id in self.cancels.take_due(oldest, &self.state.table, now.instant) {
+            self.carry_out(id, Verdict::Grant, now);
+        }
+    }
+
     fn carry_out(&mut self, id: RecordId, verdict: Verdict, now: Now) {
         let Some(Kept { packet, interface, .. }) = self.copies.take(id) else { return };
-        let table = &self.shared.table;
+        let table = &self.state.table;
         let state = if verdict == Verdict::Shed { State::Shed } else { State::Granted };
         // Its connection may have ended, or a retransmission may have passed.
         if !table.find(id).is_some_and(|entry| entry.end_wait(state, now.stamp)) {
@@ -300,11 +338,11 @@ impl Granter {
         if let Verdict::Overflow(reason) = verdict {
             table.stats(0).failed_open(reason);
         }
-        self.gate.replay_sent();
+        self.counters.replay_sent();
         if self.replayer.replay(packet, interface, now.instant).is_err()
             && let Some(entry) = table.find(id)
         {
-            self.sweeper.missed(&entry);
+            missed(&entry, table);
         }
     }
 
@@ -322,4 +360,4 @@ impl Granter {
     }
 }
 
-const _: () = assert!(3 * LONGEST_SLEEP.as_nanos() <= STALE_AFTER.0 as u128);
+const _: () = assert!(3 * MAX_SLEEP.as_nanos() <= STALE_AFTER.0 as u128);

@@ -1,24 +1,17 @@
-//! The daemon: three threads for each gate, and a main thread that talks to people.
+//! The daemon: four threads for each gate, and a main thread that talks to people.
 
-mod cancels;
+mod act;
 mod classes;
-pub mod control;
-mod crowd;
 mod gate;
 mod grant;
-mod http;
-mod log;
 mod overrides;
-mod parked;
-mod probe;
-mod refuser;
-mod report;
-mod seats;
-mod site;
+mod runtime;
+mod sense;
+mod serve;
+#[cfg(test)]
+mod simulation;
+mod state;
 mod supervisor;
-mod sweep;
-mod tagger;
-mod throttle;
 mod watch;
 
 use std::{
@@ -36,22 +29,23 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-pub use self::refuser::Certificate;
-use self::supervisor::{Post, Supervisor};
+pub use self::{
+    act::{guardian::run as guard, refuser::Certificate},
+    serve::control,
+};
+use self::{
+    serve::{Gates, http, log},
+    supervisor::{Post, Supervisor},
+};
 use crate::{
     config::Config,
     kernel::{
         privileges::{self, Urgency},
         quota::Quotas,
         sched::Source,
+        weight,
     },
 };
-
-/// The pause after a failed `accept`, which would fail again at once.
-const ACCEPT_RETRY: Duration = Duration::from_millis(10);
-
-/// Only the main thread's tasks share this.
-type Gates = Arc<Mutex<Supervisor>>;
 
 /// Runs until SIGTERM or SIGINT, then lets every waiter in. `file` is where the config came from.
 pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>) -> Result<()> {
@@ -66,12 +60,13 @@ pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>)
         );
     }
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
-    runtime()?.block_on(async {
+    runtime::on_this_thread()?.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut hang_up = signal(SignalKind::hangup())?;
-        let posts = config.gates.iter().map(Post::new).collect::<Result<_>>()?;
+        let configured = config.gates.iter().map(Post::new).collect::<Result<_>>()?;
         let control = control::Server::bind(&config.control_socket)?;
+        weight::recover(&config.control_socket)?;
         let quotas = Quotas::recover(&config.control_socket)?;
         let address = config.metrics_listen;
         let metrics = TcpListener::bind(address).await;
@@ -81,7 +76,7 @@ pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>)
             )
         })?;
         let supervisor =
-            Supervisor::start(posts, file, sched_source, quotas, &config.control_socket);
+            Supervisor::start(configured, file, sched_source, quotas, &config.control_socket);
         let gates = Arc::new(Mutex::new(supervisor?));
         privileges::schedule(Urgency::Fair);
         if config.gates.is_empty() {
@@ -126,8 +121,4 @@ async fn every_second(gates: &Gates) {
             let _ = sd_notify::notify(&[NotifyState::Watchdog]);
         }
     }
-}
-
-fn runtime() -> Result<tokio::runtime::Runtime> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
 }

@@ -11,11 +11,13 @@ use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use super::{
-    gate::Running,
+    act::{quotas::Caps, refuser::Certificate},
+    gate::{Host, Running},
     overrides::Overrides,
-    refuser::Certificate,
-    site::{self, Site},
-    throttle::Caps,
+    sense::{
+        crowd,
+        site::{self, Site},
+    },
 };
 use crate::{
     config::{Change, Config, GateConfig},
@@ -29,13 +31,11 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 pub struct Supervisor {
     /// None if the daemon was started with a port alone.
     file: Option<PathBuf>,
-    sched_source: Option<Source>,
-    mounts: Mounts,
     started_at: SystemTime,
     overrides: Overrides,
     // Fields drop in order: the quotas are restored once no gate can set them.
     posts: Vec<Post>,
-    caps: Arc<Mutex<Caps>>,
+    host: Host,
 }
 
 /// A configured gate, running or not.
@@ -66,7 +66,7 @@ impl Post {
 
     fn configure(&mut self, config: GateConfig, certificate: Certificate) {
         if let Ok(running) = &self.running {
-            running.shared.configure(config.clone(), certificate.clone());
+            running.configure(config.clone(), certificate.clone());
         }
         (self.config, self.certificate) = (config, certificate);
     }
@@ -89,7 +89,7 @@ impl Post {
 
     fn snapshot(&self) -> GateSnapshot {
         match &self.running {
-            Ok(running) => running.shared.snapshot(),
+            Ok(running) => running.snapshot(),
             Err(reason) => GateSnapshot::detached(&self.config, reason),
         }
     }
@@ -113,9 +113,13 @@ impl Supervisor {
         let caps = Arc::new(Mutex::new(Caps::new(quotas)));
         let overrides = Overrides::of(control_socket);
         overrides.apply(posts.iter_mut().map(|post| &mut post.config));
-        let (mounts, started_at) = (Mounts::find()?, SystemTime::now());
-        let mut supervisor =
-            Self { file, sched_source, mounts, started_at, overrides, posts, caps };
+        let host = Host {
+            mounts: Mounts::find()?,
+            sched_source,
+            control_socket: control_socket.into(),
+            caps,
+        };
+        let mut supervisor = Self { file, started_at: SystemTime::now(), overrides, posts, host };
         let sites: Vec<_> = supervisor.posts.iter().map(|post| supervisor.find(post)).collect();
         for (index, site) in sites.into_iter().enumerate() {
             let port = supervisor.posts[index].config.port();
@@ -132,22 +136,17 @@ impl Supervisor {
 
     /// A database is protected from quotas before any gate can set one.
     fn find(&self, post: &Post) -> Result<Option<Site>> {
-        let site = Site::find(post.config.port(), &self.mounts)?;
-        Ok(site.inspect(|site| self.caps.lock().unwrap().protect(site.server.pid, &self.mounts)))
+        let site = Site::find(post.config.port(), &self.host.mounts)?;
+        Ok(site.inspect(|site| {
+            self.host.caps.lock().unwrap().protect(site.server.pid, &self.host.mounts)
+        }))
     }
 
     fn launch(&mut self, index: usize, site: Site) -> Result<()> {
         let post = &mut self.posts[index];
         (post.running, post.next_try) = (Err(String::new()), Instant::now() + RETRY_AFTER);
         let (config, certificate) = (post.config.clone(), post.certificate.clone());
-        post.running = Ok(Running::start(
-            config,
-            certificate,
-            site,
-            &self.mounts,
-            self.sched_source,
-            &self.caps,
-        )?);
+        post.running = Ok(Running::start(config, certificate, site, &self.host)?);
         post.next_try = Instant::now();
         Ok(())
     }
@@ -161,8 +160,8 @@ impl Supervisor {
                 _ if Instant::now() < post.next_try => continue,
                 // A database that has been on the host is not looked for in containers.
                 Ok(running) if running.namespace.is_own() => continue,
-                Ok(running) if running.shared.is_attached() => {
-                    Site::at_home(post.config.port(), &self.mounts)
+                Ok(running) if running.state.is_attached() => {
+                    Site::at_home(post.config.port(), &self.host.mounts)
                 }
                 _ => self.find(post),
             };
@@ -257,12 +256,12 @@ impl Supervisor {
 
     /// Whether every gate's grant thread is at work.
     pub fn is_healthy(&self) -> bool {
-        self.running().all(|running| !running.shared.table.is_stale(Now::read().stamp))
+        self.running().all(|running| !running.state.table.is_stale(Now::read().stamp))
     }
 
     /// Lets every waiter in, and detaches.
     pub fn stop(&mut self) {
-        self.running().for_each(|running| running.shared.stop());
+        self.running().for_each(Running::stop);
         self.posts.clear();
     }
 
@@ -279,7 +278,7 @@ impl Supervisor {
     pub fn top(&self) -> (Snapshot, Vec<Crowd>) {
         let snapshot = self.snapshot();
         let crowd = |(post, gate): (&Post, _)| {
-            post.running.as_ref().map(|running| running.shared.crowd(gate)).unwrap_or_default()
+            post.running.as_ref().map(|running| crowd::of(&running.state, gate)).unwrap_or_default()
         };
         let crowds = self.posts.iter().zip(&snapshot.gates).map(crowd).collect();
         (snapshot, crowds)

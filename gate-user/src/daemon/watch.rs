@@ -5,8 +5,8 @@
 use std::{
     collections::HashSet,
     os::fd::AsFd,
-    sync::{Arc, atomic::Ordering, mpsc::SyncSender},
-    time::Instant,
+    sync::{Arc, mpsc::SyncSender},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
@@ -14,38 +14,55 @@ use gate_common::wire::Protocol;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use tracing::{info, warn};
 
-use super::{classes::Classes, gate::Shared, probe::Probe, tagger::Tagger, throttle::Throttle};
+use super::{
+    act::{probe::Probe, quotas::Elastic, refuser::RefuserHandle, tagger::Tagger},
+    classes::Classes,
+    sense::{
+        census::{Census, Roster},
+        counters::Reading,
+    },
+    state::GateState,
+};
 use crate::{
-    admission::{Load, TICK},
+    admission::{Contenders, Load, TICK},
     kernel::{
         cgroup::Mounts,
+        clock::Now,
         discover::{self, Server},
         hooks::{Hooks, Links},
         privileges::{self, Urgency},
-        sched::{LoadMeter, Source},
+        sched::{LoadMeter, Source, Subject},
+        task::SEES_HOST_PIDS,
+        time_wait::TimeWait,
         trial,
     },
+    servers::{self, Kind},
 };
 
 const TICKS_PER_LOOK: u32 = 10;
+/// To raise a nice value again, to open another user's autogroup, and to set that often enough.
+const NEEDED_TO_YIELD: [&str; 3] = ["CAP_SYS_NICE", "CAP_DAC_OVERRIDE", "CAP_SYS_ADMIN"];
 
-/// What the grant thread is told each tick.
-pub struct Reading {
-    pub load: Load,
-    pub elastic_share: f64,
+/// What the watch thread works with.
+pub struct Parts {
+    pub hooks: Hooks,
+    pub refuser: RefuserHandle,
+    pub mounts: Mounts,
+    pub tagger: Tagger,
+    pub elastic: Elastic,
+    pub time_wait: Option<TimeWait>,
+    pub readings: SyncSender<(Reading, Roster)>,
 }
 
 pub struct Watcher {
-    shared: Arc<Shared>,
+    state: Arc<GateState>,
+    parts: Parts,
     /// Those that the kernel side has been told of.
     classes: Arc<Classes>,
-    hooks: Hooks,
-    mounts: Mounts,
-    tagger: Tagger,
-    throttle: Throttle,
-    readings: SyncSender<Reading>,
     attachment: Option<Attachment>,
+    census: Census,
     cpus: f64,
+    hooks_moved: bool,
     /// Troubles that have been logged, each of which would otherwise be logged again and again.
     logged: HashSet<String>,
 }
@@ -54,58 +71,46 @@ struct Attachment {
     server: Server,
     meter: LoadMeter,
     probe: Probe,
+    may_yield: bool,
+    cancels_work: bool,
+    is_one_group: bool,
     _links: Links,
 }
 
 impl Watcher {
-    pub fn new(
-        shared: Arc<Shared>,
-        hooks: Hooks,
-        mounts: Mounts,
-        tagger: Tagger,
-        throttle: Throttle,
-        readings: SyncSender<Reading>,
-    ) -> Self {
+    pub fn new(state: Arc<GateState>, parts: Parts) -> Self {
         Self {
-            classes: shared.classes(),
-            shared,
-            hooks,
-            mounts,
-            tagger,
-            throttle,
-            readings,
+            classes: state.classes(),
+            state,
+            parts,
             attachment: None,
+            census: Census::default(),
             cpus: 1.0,
+            hooks_moved: false,
             logged: HashSet::new(),
         }
     }
 
     pub fn attach(&mut self, server: Server) -> Result<()> {
-        self.tagger.configure(&self.classes, &self.shared.table, &mut self.hooks)?;
+        self.parts.tagger.configure(&self.classes, &self.state.table, &mut self.parts.hooks)?;
         self.move_to(server)
     }
 
     pub fn run(mut self) {
         // A scan of every task is too long to run ahead of them.
-        let scans = self.shared.sched_source == Source::Schedstat;
+        let scans = self.state.sched_source == Source::Schedstat;
         privileges::schedule(if scans { Urgency::Fair } else { Urgency::Ahead });
         for tick in (0..TICKS_PER_LOOK).cycle().skip(1) {
             self.tag_until(Instant::now() + TICK);
-            if self.shared.is_stopping() {
+            if self.state.is_stopping() {
                 return;
             }
             self.reconfigure();
-            let load = self
-                .attachment
-                .as_mut()
-                .map_or(Load::idle(self.cpus), |at| at.meter.read(self.cpus));
-            // A grant thread that has not taken the last one is better off without a backlog.
-            let _ = self.readings.try_send(Reading { load, elastic_share: self.throttle.share() });
-            self.shared.ring();
-            let throttled = self.throttle.tick(&self.classes, &load);
-            self.log_once(throttled);
+            let load = self.report();
+            let capped = self.parts.elastic.tick(&self.classes, &load);
+            self.log_once(capped);
             if let Some(at) = &mut self.attachment {
-                at.probe.tick(&load, &self.shared, &mut self.hooks);
+                at.probe.tick(&load, &self.state, &mut self.parts.hooks);
             }
             if tick == 0 {
                 self.look();
@@ -113,27 +118,74 @@ impl Watcher {
         }
     }
 
+    /// Tells the grant thread how the database's tasks have fared.
+    fn report(&mut self) -> Load {
+        let (table, now) = (&self.state.table, Now::read().stamp);
+        let server = self.attachment.as_ref().map_or(0, |at| at.server.pid as u32);
+        let roster = self.census.take(table, &self.classes, server, now);
+        let (mut load, mut contenders) = (Load::idle(self.cpus), Contenders::default());
+        let neighbours = self.census.neighbours(table);
+        if let Some(at) = &mut self.attachment {
+            load = at.meter.read(self.cpus, roster.waits_under_way(now), now);
+            // Telling tasks apart takes reads of `/proc`, which a calm database is spared.
+            if at.may_yield && (load.is_full() || table.is_yielding()) {
+                let neighbours = if at.is_one_group { Duration::ZERO } else { neighbours };
+                contenders = roster.contenders(load.elapsed, neighbours);
+            }
+        }
+        let reading = Reading {
+            load,
+            contenders,
+            blocked: roster.blocked(),
+            elastic_share: self.parts.elastic.share(),
+            cancels_work: self.attachment.as_ref().is_none_or(|at| at.cancels_work),
+            hooks_moved: self.hooks_moved,
+        };
+        // A grant thread that has not taken the last one is better off without a backlog.
+        self.hooks_moved &= self.parts.readings.try_send((reading, roster)).is_err();
+        self.state.grant_thread.wake();
+        load
+    }
+
+    fn sees_tasks(&self) -> bool {
+        self.state.sched_source == Source::Tracepoints && *SEES_HOST_PIDS
+    }
+
+    /// False, and says why, if weights could not be lowered, or not put back.
+    fn may_yield(&self, kind: &Kind) -> Result<bool> {
+        let trouble = match privileges::first_lacking(&NEEDED_TO_YIELD)? {
+            _ if kind.role.is_none() => return Ok(false),
+            _ if !self.sees_tasks() => Some("the scheduler is not traced from the host".into()),
+            lacking => lacking.map(|name| format!("the daemon lacks {name}")),
+        };
+        if let Some(why) = &trouble {
+            info!(gate = self.state.name(), "statements cannot yield: {why}");
+        }
+        self.state.cannot_yield.lock().unwrap().clone_from(&trouble);
+        Ok(trouble.is_none())
+    }
+
     fn reconfigure(&mut self) {
-        let before = std::mem::replace(&mut self.classes, self.shared.classes());
+        let before = std::mem::replace(&mut self.classes, self.state.classes());
         if Arc::ptr_eq(&before, &self.classes) {
             return;
         }
         self.logged.clear();
-        let configured = self.tagger.configure(&self.classes, &self.shared.table, &mut self.hooks);
+        let configured =
+            self.parts.tagger.configure(&self.classes, &self.state.table, &mut self.parts.hooks);
         self.log_once(configured);
         if before.config.protocol() != self.classes.config.protocol()
-            && let Some(mut at) = self.attachment.take()
+            && let Some(server) = self.attachment.as_ref().map(|at| at.server.clone())
         {
-            self.shared.table.set_protocol(self.protocol_of(&at.server));
-            at.probe = Probe::start(&at.server, &self.shared, &mut self.hooks);
-            self.attachment = Some(at);
+            let moved = self.move_to(server);
+            self.log_once(moved);
         }
     }
 
     fn tag_until(&mut self, deadline: Instant) {
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             if ppoll(
-                &mut [PollFd::new(self.tagger.as_fd(), PollFlags::POLLIN)],
+                &mut [PollFd::new(self.parts.tagger.as_fd(), PollFlags::POLLIN)],
                 Some(left.into()),
                 None,
             ) == Ok(1)
@@ -144,15 +196,15 @@ impl Watcher {
     }
 
     fn tag(&mut self) {
-        let tagged = self.tagger.follow(&self.classes, &mut self.hooks);
+        let tagged = self.parts.tagger.follow(&self.classes, &mut self.parts.hooks);
         self.log_once(tagged);
     }
 
     fn look(&mut self) {
-        self.hooks.flush_log();
+        self.parts.hooks.flush_log();
         self.tag();
         let trouble = self.follow().err().map(|error| format!("{error:#}"));
-        let before = std::mem::replace(&mut *self.shared.detached.lock().unwrap(), trouble.clone());
+        let before = std::mem::replace(&mut *self.state.detached.lock().unwrap(), trouble.clone());
         if let Some(trouble) = trouble.filter(|trouble| Some(trouble) != before.as_ref()) {
             warn!(gate = self.classes.config.name(), "detached: {trouble}");
         }
@@ -168,16 +220,17 @@ impl Watcher {
 
     /// While nothing listens the links are kept, for a server that comes back to its cgroup.
     fn follow(&mut self) -> Result<()> {
-        let port = self.shared.port;
+        let port = self.state.port;
         let listeners = discover::listeners(port)?;
         ensure!(!listeners.is_empty(), "nothing listens on port {port}");
-        match &self.attachment {
-            Some(at) if at.server.is_current(&listeners, &self.mounts) => {
-                self.cpus = at.server.cpus(&self.mounts)?;
+        match &mut self.attachment {
+            Some(at) if at.server.is_current(&listeners, &self.parts.mounts) => {
+                self.cpus = at.server.cpus(&self.parts.mounts)?;
+                at.is_one_group = at.server.is_one_group(&self.parts.mounts);
                 Ok(())
             }
             _ => {
-                let server = Server::behind(listeners, &self.mounts)?;
+                let server = Server::behind(listeners, &self.parts.mounts)?;
                 let unchanged = self.attachment.as_ref().is_some_and(|at| at.server == server);
                 if unchanged { Ok(()) } else { self.move_to(server) }
             }
@@ -186,31 +239,54 @@ impl Watcher {
 
     fn protocol_of(&self, server: &Server) -> Protocol {
         let config = &self.classes.config;
-        config.protocol().or_else(|| Protocol::of_server(&server.name)).unwrap_or_else(|| {
+        config.protocol().or_else(|| servers::detect(&server.name)).unwrap_or_else(|| {
             warn!(gate = config.name(), "unknown server {:?}, gated as tcp and refused with a reset; set `protocol` to change that", server.name);
             Protocol::Tcp
         })
     }
 
     fn move_to(&mut self, server: Server) -> Result<()> {
-        self.shared.table.set_protocol(self.protocol_of(&server));
-        self.cpus = server.cpus(&self.mounts)?;
-        self.throttle.protect(server.pid);
-        self.shared.refuser.set_server(server.pid);
+        self.state.table.set_protocol(self.protocol_of(&server));
+        self.cpus = server.cpus(&self.parts.mounts)?;
+        self.parts.elastic.protect(server.pid);
+        self.parts.refuser.set_server(server.pid);
         // A socket must never meet two sets of hooks.
-        self.shared.moved.store(self.attachment.take().is_some(), Ordering::Relaxed);
+        self.hooks_moved |= self.attachment.take().is_some();
         self.log_once(trial::try_replays(&server.listeners));
-        let links = self.hooks.attach(&server)?;
-        if let Some(time_wait) = &self.shared.time_wait {
-            time_wait.catch_up(self.shared.port)?;
+        let links = self.parts.hooks.attach(&server)?;
+        if let Some(time_wait) = &self.parts.time_wait {
+            time_wait.catch_up(self.state.port)?;
         }
-        let probe = Probe::start(&server, &self.shared, &mut self.hooks);
-        self.shared.table.answered();
+        let probe = Probe::start(&server, &self.state, &mut self.parts.hooks);
+        self.state.table.answered();
         let (config, cgroup) = (&self.classes.config, &server.task_cgroup);
-        let meter =
-            LoadMeter::new(self.shared.sched_source, cgroup.clone(), self.shared.table.clone())?;
-        info!(gate = config.name(), port = config.port(), protocol = self.shared.table.protocol().facts().name, pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
-        self.attachment = Some(Attachment { server, meter, probe, _links: links });
+        let (kind, table) = (Kind::of(self.state.table.protocol()), self.state.table.clone());
+        let subject = if kind.single_threaded {
+            Subject::Thread(server.pid as u32)
+        } else {
+            Subject::Cgroup(cgroup.clone())
+        };
+        let meter = LoadMeter::new(self.state.sched_source, subject, table)?;
+        info!(gate = config.name(), port = config.port(), protocol = self.state.table.protocol().facts().name, pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
+        let (may_yield, is_one_group) =
+            (self.may_yield(kind)?, server.is_one_group(&self.parts.mounts));
+        let cancels_work = !kind.cancels_by_signal
+            || (self.sees_tasks() && privileges::first_lacking(&["CAP_KILL"])?.is_none());
+        if !cancels_work {
+            info!(
+                gate = config.name(),
+                "no request is parked: a cancel would miss it, without tracepoints and CAP_KILL"
+            );
+        }
+        self.attachment = Some(Attachment {
+            server,
+            meter,
+            probe,
+            may_yield,
+            cancels_work,
+            is_one_group,
+            _links: links,
+        });
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Finds the server behind a port: its listeners, its process and its cgroups.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{fs, net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result};
 use netlink_packet_core::Nla as _;
@@ -13,6 +13,7 @@ use procfs::process::{FDTarget, MMapPath, Process};
 
 use super::{
     cgroup::{Cgroup, Mounts},
+    quota::Knob,
     sock_diag::{ends, sockets},
 };
 
@@ -105,6 +106,24 @@ impl Server {
         let map = Process::new(self.pid)?.maps()?.into_iter().find(|map| is_libssl(&map.pathname));
         let (start, end) = map.context("the server does not link libssl dynamically")?.address;
         Ok(format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid).into())
+    }
+
+    /// Whether the scheduler shares the CPUs out to the server as a whole, so that its tasks' weights
+    /// count only among themselves.
+    pub fn is_one_group(&self, mounts: &Mounts) -> bool {
+        let Ok(process) = Process::new(self.pid) else { return false };
+        let knobs = mounts.knobs_over(&process);
+        let has_weight = |knob: &Knob| {
+            knob.dir().join("cpu.weight").exists()
+                || (knobs.len() > 1 && knob.dir().join("cpu.shares").exists())
+        };
+        let autogroup = fs::read_to_string("/proc/sys/kernel/sched_autogroup_enabled");
+        let is_own_session =
+            process.stat().is_ok_and(|it| it.session == it.pid && it.num_threads > 1);
+        match knobs.iter().position(has_weight) {
+            Some(at) => knobs[at].dir().file_name() == self.task_cgroup.dir.file_name(),
+            None => is_own_session && autogroup.is_ok_and(|enabled| enabled.trim() == "1"),
+        }
     }
 
     /// The CPUs that the server may really use. Its affinity reflects its cpuset.

@@ -29,13 +29,14 @@ use super::{
     classes::ClassMaps,
     discover::Server,
     libssl,
-    table::{Events, HandshakeMap, SharedTable},
+    table::{Events, HandshakeMap, Reweighs, SharedTable},
     time_wait::{self, TimeWait},
 };
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/gate.bpf.o"));
 
-const TRACEPOINTS: [&str; 3] = ["sched_switch", "sched_wakeup", "sched_wakeup_new"];
+const TRACEPOINTS: [&str; 4] =
+    ["sched_switch", "sched_wakeup", "sched_wakeup_new", "signal_generate"];
 /// The programs of a cgroup, and their hooks. Those that take slots come after those that free them.
 pub const CGROUP_HOOKS: [(&str, sys::bpf_attach_type); 6] = [
     ("close", sys::BPF_CGROUP_INET_SOCK_RELEASE),
@@ -67,6 +68,7 @@ pub struct Links(Vec<Box<dyn Any + Send>>);
 pub struct Maps {
     pub table: SharedTable,
     pub events: Events,
+    pub reweighs: Reweighs,
     pub handshakes: HandshakeMap,
     pub classes: ClassMaps,
     /// None on a kernel that does not need it.
@@ -112,6 +114,7 @@ impl Hooks {
         let maps = Maps {
             table: SharedTable::map(table)?,
             events: Events(hooks.take_map("EVENTS")?.try_into()?),
+            reweighs: Reweighs(hooks.take_map("REWEIGH")?.try_into()?),
             classes: ClassMaps::new(
                 hooks.take_map("CLASS_NETWORKS")?,
                 hooks.take_map("CLASS_CGROUPS")?,
@@ -145,8 +148,8 @@ impl Hooks {
         })
     }
 
-    /// Starts measuring scheduler latency.
-    pub fn trace_scheduler(&mut self) -> Result<Links> {
+    /// Starts following the database's tasks.
+    pub fn trace(&mut self) -> Result<Links> {
         self.load_tracing()?;
         let mut links = Links::default();
         for name in TRACEPOINTS {

@@ -22,3 +22,5 @@ pub mod table;
 pub mod task;
 pub mod time_wait;
 pub mod trial;
+pub mod wake;
+pub mod weight;

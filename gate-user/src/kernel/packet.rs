@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::{Ipv4Header, Ipv6Header, TcpHeader, checksum::Sum16BitWords};
+use etherparse::{Ipv4Header, Ipv6ExtensionsSlice, Ipv6Header, TcpHeader, checksum::Sum16BitWords};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Ip {
@@ -24,7 +24,12 @@ impl Packet {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (ip, segment) = match bytes.first()? >> 4 {
             4 => Ipv4Header::from_slice(bytes).map(|(ip, rest)| (Ip::V4(ip), rest)).ok()?,
-            _ => Ipv6Header::from_slice(bytes).map(|(ip, rest)| (Ip::V6(ip), rest)).ok()?,
+            _ => {
+                let (ip, rest) = Ipv6Header::from_slice(bytes).ok()?;
+                let (_, next_header, rest) =
+                    Ipv6ExtensionsSlice::from_slice(ip.next_header, rest).ok()?;
+                (Ip::V6(Ipv6Header { next_header, ..ip }), rest)
+            }
         };
         let (tcp, payload) = TcpHeader::from_slice(segment).ok()?;
         let packet = Self { ip, tcp, payload: payload.to_vec() };
@@ -60,6 +65,14 @@ impl Packet {
 
     pub fn server(&self) -> SocketAddr {
         SocketAddr::new(self.addresses().1, self.tcp.destination_port)
+    }
+
+    /// The SYN without its IP options and its data, which is all that the refuser needs.
+    pub fn into_bare_syn(mut self) -> Self {
+        if let Ip::V4(ip) = &mut self.ip {
+            ip.options = Default::default();
+        }
+        Self { payload: Vec::new(), ..self }
     }
 
     pub fn payload(&self) -> &[u8] {

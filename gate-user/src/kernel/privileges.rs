@@ -35,21 +35,29 @@ const OPTIONAL: [Optional; 4] = [
     Optional {
         name: "CAP_SYS_ADMIN",
         bit: 21,
-        loss: "the server cannot be probed, and containers are not found",
+        loss: "the server cannot be probed, nothing yields, and containers are not found",
     },
     Optional {
         name: "CAP_SYS_NICE",
         bit: 23,
         loss: "a busy database can starve the daemon, and nothing yields",
     },
-    Optional { name: "CAP_DAC_OVERRIDE", bit: 1, loss: "backends in autogroups cannot yield" },
-    Optional { name: "CAP_KILL", bit: 5, loss: "running statements cannot be cancelled" },
+    Optional { name: "CAP_DAC_OVERRIDE", bit: 1, loss: "nothing yields" },
+    Optional {
+        name: "CAP_KILL",
+        bit: 5,
+        loss: "no statement can be cancelled, so none of PostgreSQL's is parked",
+    },
 ];
 
 /// Those of the optional capabilities that the process lacks.
 pub fn lacking() -> Result<impl Iterator<Item = Optional>> {
     let effective = Process::myself()?.status()?.capeff;
     Ok(OPTIONAL.into_iter().filter(move |optional| effective >> optional.bit & 1 == 0))
+}
+
+pub fn first_lacking(names: &[&str]) -> Result<Option<&'static str>> {
+    Ok(lacking()?.map(|optional| optional.name).find(|name| names.contains(name)))
 }
 
 pub fn check() -> Result<()> {

@@ -1,10 +1,11 @@
 //! The daemon's view of the maps that it shares with the programs.
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
     num::NonZeroUsize,
     ops::Deref,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd},
     ptr::NonNull,
     sync::Arc,
 };
@@ -12,13 +13,11 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use gate_common::{
-    abi::{Handshake, Parked},
-    origin::{CLASSES, Origin},
+    abi::{Cancel, Handshake, Parked},
+    origin::Origin,
     record::RecordId,
     segment::{Tuple, mapped},
-    stats::Stats,
-    table::{STATS_ROWS, Table},
-    word::Word,
+    table::Table,
 };
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
@@ -26,10 +25,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 #[derive(Clone)]
 pub struct SharedTable(Arc<Mapping>);
 
-struct Mapping {
-    table: NonNull<Table>,
-    rows: u32,
-}
+struct Mapping(NonNull<Table>);
 
 // SAFETY: the mapping belongs to no thread, and a table is made of atomics only.
 unsafe impl Send for Mapping {}
@@ -39,7 +35,7 @@ unsafe impl Sync for Mapping {}
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that was mapped, and nothing borrows from it any more.
-        let _ = unsafe { munmap(self.table.cast(), size_of::<Table>()) };
+        let _ = unsafe { munmap(self.0.cast(), size_of::<Table>()) };
     }
 }
 
@@ -48,7 +44,7 @@ impl Deref for SharedTable {
 
     fn deref(&self) -> &Table {
         // SAFETY: the mapping is page-aligned, as large as a table and alive; any bits are valid.
-        unsafe { self.0.table.as_ref() }
+        unsafe { self.0.0.as_ref() }
     }
 }
 
@@ -60,22 +56,22 @@ impl SharedTable {
         let address =
             unsafe { mmap(None, size, access, MapFlags::MAP_SHARED, map.fd().as_fd(), 0) };
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-        let table = address.context("cannot map the table")?.cast();
-        Ok(Self(Arc::new(Mapping { table, rows: cpus.min(STATS_ROWS) as u32 })))
+        let table = Self(Arc::new(Mapping(address.context("cannot map the table")?.cast())));
+        table.set_cpus(cpus);
+        Ok(table)
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = &Stats> {
-        (0..self.0.rows).map(|cpu| self.stats(cpu))
-    }
-
-    /// A counter's total over all CPUs.
-    pub fn sum(&self, counter: impl Fn(&Stats) -> &Word) -> u64 {
-        self.rows().map(|stats| counter(stats).get()).sum()
-    }
-
-    /// A counter's total over all CPUs and all classes.
-    pub fn sum_classes(&self, counters: fn(&Stats) -> &[Word; CLASSES]) -> u64 {
-        self.rows().flat_map(counters).map(Word::get).sum()
+    /// A table that no program knows of, for a host with one CPU.
+    #[cfg(test)]
+    pub fn detached() -> Self {
+        let size = NonZeroUsize::new(size_of::<Table>()).expect("a table has fields");
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, and all zeroes is an empty table.
+        let address =
+            unsafe { nix::sys::mman::mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) };
+        let table = Self(Arc::new(Mapping(address.expect("there is memory").cast())));
+        table.set_cpus(1);
+        table
     }
 }
 
@@ -96,6 +92,7 @@ pub struct Events(pub(super) RingBuf<MapData>);
 pub enum Event<'e> {
     Parked(Parked, &'e [u8]),
     Replica(Origin),
+    Cancel(Cancel),
 }
 
 impl Events {
@@ -110,6 +107,9 @@ impl Events {
             } else if event.len() == size_of::<Origin>() {
                 // SAFETY: likewise.
                 handle(Event::Replica(unsafe { event.as_ptr().cast::<Origin>().read_unaligned() }));
+            } else if event.len() == size_of::<Cancel>() {
+                // SAFETY: likewise.
+                handle(Event::Cancel(unsafe { event.as_ptr().cast::<Cancel>().read_unaligned() }));
             }
         }
         most
@@ -118,8 +118,24 @@ impl Events {
 
 impl AsFd for Events {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the ring owns the descriptor, and outlives the borrow.
-        unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }
+        self.0.as_fd()
+    }
+}
+
+/// The ring of tasks whose weights may have to change.
+pub struct Reweighs(pub(super) RingBuf<MapData>);
+
+impl Reweighs {
+    /// Their PIDs, each once.
+    pub fn drain(&mut self) -> BTreeSet<u32> {
+        let next = || self.0.next()?.first_chunk().copied().map(u32::from_ne_bytes);
+        std::iter::from_fn(next).collect()
+    }
+}
+
+impl AsFd for Reweighs {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

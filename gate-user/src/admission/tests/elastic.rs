@@ -1,10 +1,6 @@
-//! Elastic work: its share over time, and its bucket.
+//! Elastic work: its share over time.
 
-use std::time::Duration;
-
-use gate_common::slots::Lane;
-
-use super::{laws::load, millis, plots::chart, sim::*};
+use super::{chart, load, millis};
 use crate::admission::{Share, TICK};
 
 /// The share in percent, each half second. Each phase has its seconds, whether the database is
@@ -36,15 +32,4 @@ fn the_share_grows_only_while_it_is_used() {
         shares(&[(10, false, false), (5, false, true), (10, false, false), (5, true, false)]);
     assert_eq!(shares[2 * 9], 5.0);
     insta::assert_snapshot!(chart("share in percent, each half second", shares));
-}
-
-#[test]
-fn elastic_requests_get_their_share_however_many_and_long() {
-    for (connections, cost) in [(1, 50), (4, 50), (1, 200), (8, 1)] {
-        let (mut sim, job) =
-            (Sim::new(1.0), Job { lane: Lane::Elastic, ..Job::pooled(millis(cost)) });
-        sim.burst(job, connections);
-        let share = goodput(sim.run(20.0), job, 1.0, Duration::MAX);
-        assert!((0.09..=0.115).contains(&share), "{connections} of {cost} ms got {share}");
-    }
 }

@@ -1,52 +1,21 @@
-//! What must hold for any load. The simulator itself checks, at every step, that no grant exceeds
-//! the limit, and that the gate knows of every waiter.
+//! What must hold of CoDel, the limit, the queue and the probe.
 
 use std::time::{Duration, Instant};
 
-use gate_common::slots::Lane;
+use gate_common::origin::ClientId;
 use proptest::prelude::*;
 
-use super::{cases, millis, sim::*};
+use super::{cases, load};
 use crate::admission::{
-    Load, Policy, TICK, Wait,
+    Policy, Probing, Queue, Valve, Waiter,
     codel::{Backlog, Codel, RESERVE},
-    limit::{Controller, Demand},
+    limit::{Law, Usage},
+    queue::MAX_VALVES,
 };
 
-fn job() -> impl Strategy<Value = Job> {
-    let wait = prop::sample::select(&[Wait::Bounded, Wait::Patient, Wait::Nowait]);
-    (0..5u64, 0..30u64, 2..60u64, 0..3i64, wait).prop_map(|(lane, sleep, cpu, priority, wait)| {
-        let job = Job::connection(millis(cpu)).from(cpu % 2, priority, wait);
-        Job { lane: Lane::from_bits(lane), sleep: millis(sleep), ..job }
-    })
-}
-
-pub fn load(cpus: f64, usage: f64, stretch: f64) -> Load {
-    let ran = TICK.mul_f64(cpus * usage);
-    Load { waited: ran.mul_f64(stretch - 1.0), ran, ..Load::idle(cpus) }
-}
-
-proptest! {
-    #![proptest_config(cases(12))]
-
-    #[test]
-    fn everybody_leaves_and_no_slot_leaks(
-        limit in prop::option::of(1..8u32),
-        cpus in prop::sample::select(&[0.5, 1.0, 4.0]),
-        phases in prop::collection::vec((job(), 0.0..5.0, 0.1..1.0), 1..4),
-        seed: u64,
-    ) {
-        let mut sim = Sim::with(limit.map_or(Policy::default(), fixed), cpus, seed);
-        for (job, times, seconds) in phases {
-            sim.offer(job, times, seconds);
-        }
-        sim.run(5.1);
-        prop_assert_eq!(sim.waiters, 0, "nobody waits past the longest wait");
-        sim.run(12.0);
-        prop_assert!(sim.is_empty());
-        let (offered, answered) = sim.ticks.iter().fold((0, 0), |sum, tick| (sum.0 + tick.offered, sum.1 + tick.latencies.len()));
-        prop_assert_eq!(offered as usize, answered + shed(&sim.ticks));
-    }
+fn usage(cpus: f64, runnable: f64, holders: u32, waiting: bool) -> Usage {
+    let turnover = holders.into();
+    Usage { cpus, runnable, holders, lapsed: 0, turnover, waiting, over_limit: false }
 }
 
 proptest! {
@@ -61,33 +30,61 @@ proptest! {
         for (micros, mut len) in steps {
             now += Duration::from_micros(micros);
             let (most, before) = (codel.count() as usize + len, len);
-            while codel.should_drop(Backlog { len, oldest: Some(start) }, now) {
+            // Over the target, and not so late that it is dropped whatever the pace.
+            let oldest = now.checked_sub(2 * Policy::default().target);
+            while codel.should_drop(Backlog { len, oldest }, now) {
                 len -= 1;
             }
             prop_assert!(len >= RESERVE.min(before));
             prop_assert!((1..=most - len).contains(&(codel.count() as usize)));
-            let long = Backlog { len: 1000, oldest: Some(start) };
+            let long = Backlog { len: 1000, oldest };
             prop_assert!(!codel.should_drop(long, now));
         }
     }
 
     #[test]
-    fn the_limit_keeps_its_floor_and_recovers_from_it(
-        cpus in prop::sample::select(&[0.25, 1.0, 64.0]),
-        past in prop::collection::vec((0.0..1.0, 1.0..50.0, any::<bool>(), any::<bool>()), 0..100),
-        waiting: bool,
+    fn the_limit_settles_wherever_it_has_been(
+        cpus in prop::sample::select(&[0.25f64, 1.0, 128.0]),
+        past in prop::collection::vec((0.0..500.0, 0..500u32, any::<bool>(), any::<bool>()), 0..100),
     ) {
-        let mut controller = Controller::new(cpus);
-        let (floor, calm) = (((2.0 * cpus) as u32).max(2), controller.limit());
-        for (usage, stretch, waiting, over_limit) in past {
-            controller.update(&load(cpus, usage, stretch), Demand { waiting, over_limit });
-            prop_assert!(controller.limit() >= floor);
+        let mut law = Law::new(cpus);
+        let (floor, rest) = (cpus.ceil() as u32 + 1, law.limit());
+        for (runnable, holders, waiting, tight) in past {
+            law.update(usage(cpus, runnable, holders, waiting), tight);
+            prop_assert!(law.limit() >= floor);
         }
-        (0..10).for_each(|_| controller.update(&load(cpus, 1.0, 20.0), Demand { waiting: true, over_limit: false }));
-        prop_assert_eq!(controller.limit(), floor);
-        for _ in 0..if waiting { 2 } else { 50 } {
-            controller.update(&load(cpus, 0.1, 1.0), Demand { waiting, over_limit: false });
+        for _ in 0..20 {
+            law.update(usage(cpus, law.limit().into(), law.limit(), true), true);
         }
-        prop_assert!(controller.limit() >= calm);
+        prop_assert_eq!(law.limit(), floor);
+        law.update(usage(cpus, 0.0, 0, false), false);
+        prop_assert_eq!(law.limit(), rest);
     }
+}
+
+#[test]
+fn valves_are_bounded_and_forgotten_and_so_are_waiters_that_have_gone() {
+    let (now, count) = (Instant::now(), 3 * MAX_VALVES as u64);
+    let mut queue = Queue::new(now);
+    for client in 1..=count {
+        let valve = Valve { client: ClientId(client), ..Valve::default() };
+        queue.push(Waiter { since: now, valve, item: client }, now);
+    }
+    assert_eq!(queue.valves().count(), MAX_VALVES + 1);
+    queue.retain(|client| client % 2 == 0, now);
+    assert_eq!(std::iter::from_fn(|| queue.pop_next(false, now)).count() as u64, count / 2);
+    queue.tick(Duration::from_secs(60), now);
+    assert_eq!(queue.valves().count(), 0);
+}
+
+#[test]
+fn the_tls_probe_rests_while_it_is_costly_and_not_needed() {
+    let mut probing = Probing::default();
+    let mut ticks_on = |replies, needed| {
+        (0..100).filter(|_| probing.update(&load(1.0, 1.0, 8.0), replies, needed)).count()
+    };
+    assert_eq!(ticks_on(100, false), 100);
+    assert_eq!(ticks_on(1000, false), 2);
+    assert_eq!(ticks_on(1000, true), 100);
+    assert_eq!([ticks_on(1000, false), ticks_on(100, false)], [2, 98]);
 }

@@ -3,7 +3,7 @@
 use etherparse::{
     IpHeaders, Ipv4Options, NetSlice, PacketBuilder, SlicedPacket, TcpOptions, TransportSlice,
 };
-use gate_common::segment::{Segment, Seq, mapped};
+use gate_common::segment::{Fitness, Segment, Seq, mapped};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 
 use super::*;
@@ -111,7 +111,7 @@ proptest! {
         }
         let is_plain = sent.options.iter().all(|(kind, _)| PLAIN_OPTIONS.contains(kind))
             && (client.is_ipv6() || sent.ip_option_words == 0);
-        prop_assert_eq!(segment.is_replayable(bytes), is_plain);
+        prop_assert_eq!(segment.fitness(bytes) == Fitness::Replayable, is_plain);
     }
 
     #[test]
@@ -127,7 +127,7 @@ proptest! {
         }
         let segment = Segment::parse(&bytes[..]).unwrap();
         prop_assert_eq!(&bytes[segment.payload_at as usize..], sent.payload);
-        prop_assert!(!segment.is_replayable(&bytes[..]));
+        prop_assert_ne!(segment.fitness(&bytes[..]), Fitness::Replayable);
     }
 
     #[test]

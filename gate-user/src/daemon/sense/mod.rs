@@ -1,0 +1,7 @@
+//! Finds out what is happening, for `admission` and for people.
+
+pub mod census;
+pub mod counters;
+pub mod crowd;
+pub mod site;
+pub mod snapshot;

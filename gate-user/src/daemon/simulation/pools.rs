@@ -1,0 +1,37 @@
+//! Requests on open connections: parked under a fixed limit or in an elastic class, and otherwise
+//! left alone.
+
+use std::time::Duration;
+
+use super::sim::*;
+
+#[test]
+fn no_statement_is_parked_however_busy_its_pool() {
+    for (cpus, cost) in [(1.0, 1), (1.0, 100), (64.0, 20)] {
+        let mut sim = Sim::new(cpus);
+        sim.burst(Job::pooled(millis(cost)), 32 * cpus as usize);
+        sim.run(4.0);
+        assert!(sim.run(2.0).iter().all(|tick| tick.waiters == 0), "{cpus} CPUs, {cost} ms");
+    }
+}
+
+#[test]
+fn a_fixed_limit_holds_for_statements_that_sleep() {
+    for sleep in [5, 200] {
+        let (mut sim, job) =
+            (Sim::with(fixed(4), 8.0, 1), Job { sleep: millis(sleep), ..Job::pooled(millis(1)) });
+        sim.burst(job, 40);
+        sim.run(10.0);
+        assert!(sim.run(5.0).iter().all(|tick| tick.waiters >= 36), "{sleep} ms");
+    }
+}
+
+#[test]
+fn elastic_requests_get_their_share_however_many_and_long() {
+    for (connections, cost) in [(1, 50), (4, 50), (1, 200), (8, 1)] {
+        let (mut sim, job) = (Sim::new(1.0), Job { class: ELASTIC, ..Job::pooled(millis(cost)) });
+        sim.burst(job, connections);
+        let share = goodput(sim.run(20.0), job, 1.0, Duration::MAX);
+        assert!((0.085..=0.115).contains(&share), "{connections} of {cost} ms got {share}");
+    }
+}

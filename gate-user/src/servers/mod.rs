@@ -1,0 +1,100 @@
+//! All that the daemon knows about each kind of server. Their wire protocols are in `gate-common`.
+
+mod mysql;
+pub mod postgres;
+
+use gate_common::{task::Serves, wire::Protocol};
+
+use crate::{admission::Sleep, kernel::task};
+
+/// What one of a server's tasks is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The server's own, such as WAL, checkpoints, vacuum and replication. It never yields.
+    Own,
+    /// It runs one client's statements.
+    Backend,
+    /// It runs a part of that backend's statement. The PID is as the server numbers it.
+    Worker { leader: u32 },
+}
+
+/// A role is kept in its task's place in the table, where zero means that it is not known.
+impl From<Role> for u64 {
+    fn from(role: Role) -> Self {
+        match role {
+            Role::Own => 1,
+            Role::Backend => 2,
+            Role::Worker { leader } => u64::from(leader) << 32 | 3,
+        }
+    }
+}
+
+impl Role {
+    pub fn from_word(word: u64) -> Option<Self> {
+        match word as u32 {
+            0 => None,
+            1 => Some(Self::Own),
+            2 => Some(Self::Backend),
+            _ => Some(Self::Worker { leader: (word >> 32) as u32 }),
+        }
+    }
+}
+
+/// A task of the server whose first process is `server`.
+#[derive(Clone, Copy, Debug)]
+pub struct Member {
+    pub pid: u32,
+    pub server: u32,
+    pub serves: Serves,
+}
+
+pub struct Kind {
+    /// The names of its processes.
+    names: &'static [&'static str],
+    /// It serves its clients on one thread, however many it has.
+    pub single_threaded: bool,
+    /// Its cancels are signals, which must be traced before any request is parked.
+    pub cancels_by_signal: bool,
+    /// Tells a task's role, or None if that cannot be told yet. Without it, nothing yields.
+    pub role: Option<fn(Member) -> Option<Role>>,
+    /// Why a backend that is asleep is so.
+    why_asleep: fn(u32) -> Sleep,
+}
+
+const PLAIN: Kind = Kind {
+    names: &[],
+    single_threaded: false,
+    cancels_by_signal: false,
+    role: None,
+    why_asleep: |_| Sleep::Lock,
+};
+
+const REDIS: Kind =
+    Kind { names: &["redis-server", "valkey-server"], single_threaded: true, ..PLAIN };
+
+const HTTP: Kind = Kind {
+    names: &["nginx", "apache2", "httpd", "lighttpd", "caddy", "gunicorn", "uvicorn"],
+    ..PLAIN
+};
+
+impl Kind {
+    pub fn of(protocol: Protocol) -> &'static Self {
+        match protocol {
+            Protocol::Postgres => &postgres::KIND,
+            Protocol::Mysql => &mysql::KIND,
+            Protocol::Redis => &REDIS,
+            Protocol::Http => &HTTP,
+            Protocol::Tcp => &PLAIN,
+        }
+    }
+
+    /// None if the backend is on a CPU or a disk, or waits for one.
+    pub fn sleep(&self, pid: u32) -> Option<Sleep> {
+        task::is_asleep(pid).then(|| (self.why_asleep)(pid))
+    }
+}
+
+/// The protocol that a process of this name is known to speak.
+pub fn detect(process_name: &str) -> Option<Protocol> {
+    Protocol::ALL.iter().copied().find(|&protocol| Kind::of(protocol).names.contains(&process_name))
+}

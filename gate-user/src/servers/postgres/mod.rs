@@ -1,0 +1,39 @@
+//! PostgreSQL: one process for each connection, whose title tells what it is.
+
+mod title;
+
+pub use self::title::{Session, Title};
+use super::{Kind, Member, Role};
+use crate::{admission::Sleep, kernel::task};
+
+pub(super) const KIND: Kind = Kind {
+    names: &["postgres", "postmaster"],
+    single_threaded: false,
+    cancels_by_signal: true,
+    role: Some(role),
+    why_asleep,
+};
+
+fn role(member: Member) -> Option<Role> {
+    if task::parent(member.pid)? != member.server {
+        return Some(Role::Own);
+    }
+    Some(match Title::parse(&task::title(member.pid)?)? {
+        Title::Own => Role::Own,
+        Title::Worker { leader } => Role::Worker { leader },
+        Title::Backend(_) => Role::Backend,
+    })
+}
+
+/// With `update_process_title` off a title tells of no activity, and any sleep may be for a lock.
+fn why_asleep(pid: u32) -> Sleep {
+    let title = task::title(pid).unwrap_or_default();
+    match Title::parse(&title) {
+        Some(Title::Backend(Session { activity, .. }))
+            if !activity.is_empty() && !activity.ends_with("waiting") =>
+        {
+            Sleep::Other
+        }
+        _ => Sleep::Lock,
+    }
+}
