@@ -27,7 +27,7 @@ use crate::{
     bpf::BpfObject,
     footprint::Footprint,
     gate::{Gate, GateOptions, Status},
-    process::Signal,
+    process::{Run, Signal},
     wait,
     wire::tls::Version,
 };
@@ -47,6 +47,8 @@ pub struct Report {
     pub faults: BTreeMap<Fault, usize>,
     /// Those that struck while somebody was parked.
     pub faults_with_waiters: usize,
+    /// Those that struck while some weight was lowered.
+    pub faults_with_yielders: usize,
     pub quiet_points: usize,
     pub acknowledged: usize,
     pub unacknowledged: usize,
@@ -140,6 +142,10 @@ impl Soak {
     fn round(&mut self, mut faults: Vec<Fault>) -> Result<()> {
         self.rounds += 1;
         self.rng.shuffle(&mut faults);
+        // Whatever limits the faults will choose, each round has requests parked.
+        self.gate.command("set")?.arg("limit=4").run()?;
+        let before = self.status()?.parked_requests;
+        self.hope_for(TO_SHED, |status| status.parked_requests >= before + LEAST_PARKED_REQUESTS)?;
         let first = self.rng.usize(..=faults.len() / 2);
         let stormy = first..first + faults.len() / 2;
         for (turn, fault) in faults.into_iter().enumerate() {
@@ -154,6 +160,7 @@ impl Soak {
             }
             self.linger(0..400);
             let with_waiters = self.hope_for(TO_PARK, |status| status.waiters > 0)?;
+            self.report.faults_with_yielders += usize::from(self.status()?.yielding > 0);
             self.inflict(fault).with_context(|| format!("in round {}, {fault:?}", self.rounds))?;
             *self.report.faults.entry(fault).or_default() += 1;
             self.report.faults_with_waiters += usize::from(with_waiters);
@@ -188,6 +195,7 @@ impl Soak {
             self.status().map(|status| status.holders + status.waiters == 0)
         })
         .with_context(|| format!("the status is now {:?}", self.gate.status()))?;
+        wait::until("every weight is back", || Ok(self.lab.lowered_tasks()?.is_empty()))?;
         self.footprints.push(self.gate.footprint()?);
         self.report.quiet_points += 1;
         Ok(paused)
@@ -218,6 +226,7 @@ impl Soak {
         }
         self.report.aging.check()?;
         let Report { parked_requests, shed, .. } = self.report;
+        ensure!(self.report.faults_with_yielders > 0, "nothing yielded");
         ensure!(
             parked_requests >= LEAST_PARKED_REQUESTS * self.rounds
                 && shed >= LEAST_SHED * self.rounds,

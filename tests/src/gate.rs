@@ -82,6 +82,8 @@ pub struct Status {
     pub waiting_requests: usize,
     pub overloaded: bool,
     pub parking_requests: bool,
+    #[serde(default)]
+    pub yielding: usize,
     pub breaker: Option<String>,
     pub offered: usize,
     pub shed: usize,
@@ -98,6 +100,7 @@ pub struct Status {
     pub would_wait: usize,
     pub at_risk: usize,
     pub cpus: f64,
+    pub cpu_usage: f64,
     pub stretch: f64,
     pub hold: Hold,
     pub classes: Vec<Class>,

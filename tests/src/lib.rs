@@ -28,6 +28,7 @@ pub mod services;
 pub mod stats;
 pub mod terminal;
 pub mod wait;
+pub mod weights;
 pub mod wire;
 
 use std::{

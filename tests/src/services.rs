@@ -4,6 +4,7 @@ pub mod mariadb;
 pub mod plain;
 
 use std::{
+    fs,
     net::SocketAddr,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -18,6 +19,7 @@ use crate::{
     calibration::units_per_second,
     drivers::PYTHON,
     libssl,
+    place::give_to_server,
     postgres::PASSWORD,
     process::{Process, Signal},
     wire::{Destination, mysql, tls::Tls},
@@ -122,7 +124,10 @@ fn prepare(lab: &Lab, kind: Kind) -> Result<Command> {
             libssl::copy_for(server, &libraries)?;
             let mut command = place.unprivileged(server)?;
             command.args(["--port", &port, "--protected-mode", "no", "--save", "", "--dir"]);
-            command.arg(lab.dir());
+            let dir = lab.dir().join("redis");
+            fs::create_dir_all(&dir)?;
+            give_to_server(&dir)?;
+            command.arg(dir);
             command
         }
         Kind::Http => {

@@ -69,6 +69,7 @@ fn print(report: &Report) {
         ("logins refused", report.refused),
         ("logins cut short by a fault", report.logins_cut_short),
         ("connections ended by the database's restart", report.ended_by_restart),
+        ("faults while statements yielded", report.faults_with_yielders),
         ("requests parked", report.parked_requests),
         ("new connections parked", report.parked_connections),
         ("new connections shed", report.shed),

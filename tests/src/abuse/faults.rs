@@ -81,6 +81,7 @@ impl Soak {
 
     fn replace_daemon(&mut self, signal: Signal) -> Result<()> {
         self.retire_daemon(signal)?;
+        wait::until("every weight is back", || Ok(self.lab.lowered_tasks()?.is_empty()))?;
         self.linger(0..400);
         self.gate = start_gate(&self.lab)?;
         Ok(())

@@ -14,7 +14,7 @@ use tokio::{
     runtime::Handle,
     sync::{OwnedRwLockWriteGuard, RwLock},
     task::JoinSet,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{
@@ -34,6 +34,8 @@ const TELLERS: usize = 24;
 /// The time between visitors. In a storm they are several times what the database can serve.
 const CALM: Duration = Duration::from_millis(100);
 const STORMY: Duration = Duration::from_millis(5);
+/// For a login. Nobody is shed until some give up.
+const PATIENCE: Duration = Duration::from_millis(700);
 /// Bounds the backlog that a storm leaves while the daemon is away.
 const MOST_VISITORS: usize = 200;
 /// Long enough for a starved machine, and for TCP to back off several times.
@@ -154,9 +156,10 @@ impl Shared {
     async fn attend(&self, number: usize, transfers: usize) {
         let at_work = self.at_work.read().await;
         let (restarted, disrupted) = (self.database_restarts.watch(), self.disruptions.watch());
-        let mut link = match Link::open(&self.destinations[number % 2]).await {
-            Ok(link) => link,
-            Err(error) => return self.books().login_failed(&error, restarted() || disrupted()),
+        let mut link = match timeout(PATIENCE, Link::open(&self.destinations[number % 2])).await {
+            Ok(Ok(link)) => link,
+            Ok(Err(error)) => return self.books().login_failed(&error, restarted() || disrupted()),
+            Err(_) => return self.books().logins_cut_short += 1,
         };
         self.books().logins += 1;
         drop(at_work);

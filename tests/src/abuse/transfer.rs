@@ -12,8 +12,8 @@ use crate::Lab;
 const ACCOUNTS: u32 = 2000;
 /// More than the largest packet that is parked.
 const LARGEST_PAYLOAD: usize = 100_000;
-/// Enough that a few dozen connections congest the CPU, and that their requests are paced.
-const WORK: Duration = Duration::from_millis(4);
+/// Enough that a few dozen connections congest the CPU, and that the statement yields.
+const WORK: Duration = Duration::from_millis(7);
 
 /// Gives each row as [`Transfer::row`] has it.
 pub const ENTRIES: &str = "SELECT * FROM ledger";

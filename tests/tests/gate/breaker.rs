@@ -3,7 +3,9 @@
 use anyhow::Result;
 use lab::{Lab, gate::Gate, network::Awkward, wait};
 
-use crate::support::{assert_all_answered, burst, busy_pool, failed_open, gate_with_one_slot, ms};
+use crate::support::{
+    assert_all_answered, burst, busy_pool, failed_open, gate_with_one_slot, ms, pacing_gate,
+};
 
 fn breaker_opens(gate: &mut Gate) -> Result<()> {
     let status = gate.wait_until("the breaker opens", |status| status.breaker.is_some())?;
@@ -29,7 +31,7 @@ fn lost_logins_open_it() -> Result<()> {
 #[test]
 fn lost_requests_open_it_until_replays_work_again() -> Result<()> {
     let mut lab = Lab::start()?;
-    let mut gate = lab.gate()?;
+    let mut gate = pacing_gate(&lab)?;
     let pool = busy_pool(&lab, &gate)?;
     Awkward::BlockedReplays.set_up(&mut lab)?;
     breaker_opens(&mut gate)?;

@@ -11,7 +11,9 @@ use lab::{
     wire::tls::Version,
 };
 
-use crate::support::{busy_pool, gate_with_one_slot, unprivileged_dbweir, weather_a_storm};
+use crate::support::{
+    busy_pool, gate_with_one_slot, pacing_gate, unprivileged_dbweir, weather_a_storm,
+};
 
 /// Checks that the command fails with one line, which has all of `words` in it.
 fn assert_fails(lab: &Lab, command: &mut Command, words: &[&str]) -> Result<()> {
@@ -121,7 +123,7 @@ fn status_describes_the_gate() -> Result<()> {
 #[test]
 fn status_gives_hold_times() -> Result<()> {
     let lab = Lab::start()?;
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     let _pool = busy_pool(&lab, &gate)?;
     let status = gate.wait_until("holds are timed", |status| status.hold.p95_seconds > 0.0)?;
     assert!(status.parking_requests, "{status:?}");

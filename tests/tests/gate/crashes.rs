@@ -1,16 +1,23 @@
 //! A daemon that is killed, hung or stopped costs delay, never a connection or a byte.
 
+use std::{fs, process::Command, thread};
+
 use anyhow::Result;
 use lab::{
     Lab,
     client::{Pool, Step},
+    drivers::PYTHON,
     gate::Gate,
     pgbench,
     process::{Process, Signal},
+    wait,
     wire::tls::Version,
 };
 
-use crate::support::{assert_all_answered, burst, busy_pool, gate_with_one_slot, ms};
+use crate::support::{
+    assert_all_answered, burst, busy_pool, failed_open, gate_with_one_slot, ms, pacing_gate,
+    weather_a_storm,
+};
 
 const ACCOUNTS: u32 = 1000;
 
@@ -58,7 +65,7 @@ fn transfers(lab: &Lab) -> Result<Pool> {
 
 fn parked_requests_run_exactly_once(signal: Signal) -> Result<()> {
     let lab = Lab::start()?;
-    let mut gate = lab.gate()?;
+    let mut gate = pacing_gate(&lab)?;
     let pool = transfers(&lab)?;
     gate.wait_until("requests wait, and others have been replayed", |status| {
         status.waiting_requests >= 8 && status.parked_requests >= 100
@@ -80,7 +87,7 @@ fn parked_requests_run_exactly_once(signal: Signal) -> Result<()> {
 fn encrypted_tpcb_adds_up(version: Version, signal: Signal) -> Result<()> {
     let lab = Lab::encrypted(version)?;
     pgbench::initialize(&lab, 4)?;
-    let mut gate = lab.gate()?;
+    let mut gate = pacing_gate(&lab)?;
     let mut tpcb =
         Process::start(lab.tool("pgbench").args(["--client=64", "--time=600"]), lab.dir())?;
     gate.wait_until("requests wait, and others have been replayed", |status| {
@@ -154,7 +161,7 @@ fn sigterm_with_encrypted_requests_parked() -> Result<()> {
 #[test]
 fn a_daemon_that_wakes_up_takes_over_again() -> Result<()> {
     let lab = Lab::start()?;
-    let mut gate = lab.gate()?;
+    let mut gate = pacing_gate(&lab)?;
     let pool = busy_pool(&lab, &gate)?;
     gate.daemon.signal(Signal::SIGSTOP)?;
     pool.stop()?;
@@ -168,12 +175,36 @@ fn a_daemon_that_wakes_up_takes_over_again() -> Result<()> {
 #[test]
 fn a_new_daemon_follows_a_killed_one() -> Result<()> {
     let lab = Lab::start()?;
-    let mut killed = lab.gate()?;
+    let mut killed = pacing_gate(&lab)?;
     let pool = busy_pool(&lab, &killed)?;
     killed.daemon.signal(Signal::SIGKILL)?;
     killed.daemon.wait()?;
     // The old control socket is still there, and the pool's connections are older than this gate.
-    lab.gate()?.wait_until("requests are parked again", |status| status.parked_requests >= 50)?;
+    pacing_gate(&lab)?
+        .wait_until("requests are parked again", |status| status.parked_requests >= 50)?;
     pool.stop()?;
     Ok(())
+}
+
+/// The heartbeat stops, so that passing is counted and the service manager's watchdog notices.
+#[test]
+fn a_stuck_watch_thread_fails_open() -> Result<()> {
+    const HOLD: &str = "import ctypes, sys, time
+ptrace, thread = ctypes.CDLL(None).ptrace, int(sys.argv[1])
+assert ptrace(0x4206, thread, 0, 0) == 0 and ptrace(0x4207, thread, 0, 0) == 0
+time.sleep(60)";
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    let threads = fs::read_dir(format!("/proc/{}/task", gate.daemon.id()))?.flatten();
+    let is_watch =
+        |it: &fs::DirEntry| fs::read(it.path().join("comm")).is_ok_and(|it| it == b"watch\n");
+    let watch = threads.filter(is_watch).map(|thread| thread.file_name());
+    thread::sleep(ms(300));
+    let holder = Process::start(Command::new(PYTHON).args(["-c", HOLD]).args(watch), lab.dir())?;
+    wait::until("passing is counted", || {
+        lab.ask("SELECT 1")?;
+        Ok(failed_open(&gate.status()?, "stale_heartbeat") > 0)
+    })?;
+    drop(holder);
+    weather_a_storm(&lab, &gate).map(drop)
 }

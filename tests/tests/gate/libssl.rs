@@ -13,7 +13,7 @@ use lab::{
     wire::tls::Version,
 };
 
-use crate::support::{busy_pool, keeps_parking, ms, storm};
+use crate::support::{busy_pool, keeps_parking, ms, pacing_gate, storm};
 
 #[test]
 fn the_lab_s_server_maps_only_its_private_copy() -> Result<()> {
@@ -49,7 +49,7 @@ fn connections_older_than_the_gate_are_paced() -> Result<()> {
     for version in [Version::Tls12, Version::Tls13] {
         let lab = Lab::encrypted(version)?;
         let pool = Pool::looping(&lab, 32, lab.cpu_query(ms(5)))?;
-        let gate = lab.gate()?;
+        let gate = pacing_gate(&lab)?;
         keeps_parking(&gate)?;
         pool.stop()?;
         assert_eq!(gate.status()?.offered, 0);
@@ -61,13 +61,13 @@ fn connections_older_than_the_gate_are_paced() -> Result<()> {
 fn the_probe_finds_a_library_that_has_been_replaced() -> Result<()> {
     let lab = Lab::encrypted(Version::Tls13)?;
     upgrade(&lab)?;
-    paces_a_pool(&lab, &lab.gate()?)
+    paces_a_pool(&lab, &pacing_gate(&lab)?)
 }
 
 #[test]
 fn the_probe_follows_an_upgrade_and_a_restart() -> Result<()> {
     let mut lab = Lab::encrypted(Version::Tls13)?;
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     upgrade(&lab)?;
     paces_a_pool(&lab, &gate)?;
     // Only now does the server load the new file.
@@ -96,7 +96,7 @@ fn the_probe_reads_nobody_but_the_database() -> Result<()> {
 
 /// Checks that a gate which cannot read replies says so, parks no request, and still sheds.
 fn works_blind(lab: &Lab, options: &GateOptions, reason: &str) -> Result<()> {
-    let gate = lab.gate_with(options)?;
+    let gate = lab.gate_with(&GateOptions { limit: Some(4), ..options.clone() })?;
     let pool = Pool::looping(lab, 32, lab.cpu_query(ms(5)))?;
     gate.wait_until("requests are counted", |status| status.unreadable_requests >= 300)?;
     pool.stop()?;

@@ -9,10 +9,7 @@ use crate::support::{gate_with_one_slot, ms};
 
 const CROWD: usize = 16;
 
-/// Sessions whose requests have cost this much share a lane.
-const USUAL_COST: Duration = ms(10);
-
-/// What each of the crowd then asks for: within its lease, and together most of a second.
+/// What each of the crowd asks for: within its lease, and together most of a second.
 const CROWD_COST: Duration = ms(50);
 
 /// Younger connections are newcomers, whose requests are not parked.
@@ -47,10 +44,9 @@ impl<'a> Line<'a> {
         send: impl FnOnce(&mut Session) -> Result<()>,
     ) -> Result<()> {
         self.drain()?;
+        // Each is a newcomer until its first answer.
         for session in self.crowd.iter_mut().chain([&mut *session]) {
-            for _ in 0..3 {
-                session.query(&self.lab.cpu_query(USUAL_COST))?;
-            }
+            session.query("SELECT")?;
         }
         let before = self.gate.status()?.parked_requests;
         for member in &mut self.crowd {

@@ -28,3 +28,4 @@ mod storms;
 mod support;
 mod tools;
 mod traps;
+mod yielding;

@@ -13,11 +13,12 @@ use anyhow::Result;
 use bytes::BytesMut;
 use lab::{
     Lab,
-    client::{Pool, RunningLoad, Step},
+    client::{Arrivals, Load, Pool, RunningLoad, Step},
     gate::{Gate, GateOptions},
     hosts::class,
     network::{Awkward, Family, Hook, damage},
     postgres::PORT,
+    process::Run,
     wait,
     wire::postgres::Request,
 };
@@ -26,8 +27,8 @@ use postgres_protocol::message::frontend;
 use crate::{
     line::Line,
     support::{
-        REFUSAL, assert_all_answered, burst, failed_open, gate_with_one_slot, keeps_parking, ms,
-        one_slot_and, storm, weather_a_storm,
+        REFUSAL, assert_all_answered, burst, failed_open, fatal_refusal, gate_with_one_slot,
+        keeps_parking, ms, one_slot_and, pacing_gate, storm, weather_a_storm,
     },
 };
 
@@ -96,8 +97,9 @@ fn paces_a_pool(lab: &Lab, gate: &Gate, network: Awkward) -> Result<()> {
 /// As well as in any other network.
 fn works_in(network: Awkward) -> Result<()> {
     let lab = lab_in(network)?;
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     paces_a_pool(&lab, &gate, network)?;
+    gate.command("set")?.arg("limit=auto").run()?;
     let clients = weather_a_storm(&lab, &gate)?;
     let status = gate.wait_until_idle()?;
     assert_eq!((status.shed, status.breaker), (clients.refused(), None));
@@ -144,7 +146,7 @@ fn sheds_a_storm_over_a_bad_wire(lab: &Lab, gate: &Gate) -> Result<()> {
 #[test]
 fn two_percent_loss() -> Result<()> {
     let lab = lab_in(Awkward::Loss)?;
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     paces_a_pool(&lab, &gate, Awkward::Loss)?;
     sheds_a_storm_over_a_bad_wire(&lab, &gate)
 }
@@ -152,7 +154,7 @@ fn two_percent_loss() -> Result<()> {
 #[test]
 fn damaged_segments() -> Result<()> {
     let lab = lab_in(Awkward::Damage)?;
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     audited_pool(&lab, LETTERS, || {
         wait::until("a damaged copy is discarded", || {
             Ok(failed_open(&gate.status()?, "replay_missed") > 0)
@@ -186,6 +188,26 @@ fn steps_aside_in(network: Awkward) -> Result<()> {
     let (lab, gate) = logins_pass_in(network)?;
     audited_pool(&lab, LETTERS, || passes_as_unreplayable(&gate))?;
     assert_eq!(gate.wait_until_idle()?.parked_requests, 0);
+    sheds_what_it_cannot_park(&lab, &gate)
+}
+
+/// Until it is seen to be an overload, all of the storm gets in. Later clients are answered in time.
+fn sheds_what_it_cannot_park(lab: &Lab, gate: &Gate) -> Result<()> {
+    gate.command("set")?.arg("limit=auto").run()?;
+    let (arrivals, query) = (Arrivals::steady(200.0, wait::HANG), lab.cpu_query(ms(10)));
+    let storm = Load { arrivals, query, deadline: ms(300), patience: Some(ms(300)) };
+    let storm = storm.start(&lab.clients, lab.destination());
+    gate.wait_until("the gate sheds", |status| status.shed >= 50)?;
+    let since = storm.elapsed();
+    wait::until("clients are answered again", || {
+        Ok(storm.so_far().summary(since..wait::HANG).answered >= 30)
+    })?;
+    let clients = storm.stop()?.total();
+    assert_eq!(
+        (Vec::from_iter(clients.refusals.keys()), clients.failed()),
+        (vec![&fatal_refusal()], 0)
+    );
+    assert_eq!(gate.status()?.parked_connections, 0);
     Ok(())
 }
 
@@ -208,7 +230,7 @@ fn a_listener_bound_to_a_device() -> Result<()> {
 fn fast_open() -> Result<()> {
     let (lab, gate) = logins_pass_in(Awkward::FastOpen)?;
     paces_a_pool(&lab, &gate, Awkward::FastOpen)?;
-    gate.wait_until_idle().map(drop)
+    sheds_what_it_cannot_park(&lab, &gate)
 }
 
 #[test]
@@ -216,7 +238,7 @@ fn a_packet_over_64_kib_passes() -> Result<()> {
     let mut lab = Lab::start()?;
     lab.use_family(Family::V6);
     lab.network.client.run("ip link set eth0 gso_max_size 180000")?;
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     audited_pool(&lab, 50_000, || passes_as_unreplayable(&gate))?;
     gate.wait_until_idle().map(drop)
 }
@@ -228,7 +250,7 @@ fn large_packets_pass_once_one_was_damaged() -> Result<()> {
     for host in [&lab.network.server, &lab.network.client] {
         host.run("ip link set eth0 mtu 9000")?;
     }
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     audited_pool(&lab, LETTERS, || passes_as_unreplayable(&gate))?;
     assert!(failed_open(&gate.status()?, "replay_missed") > 0);
     Ok(())
@@ -237,7 +259,7 @@ fn large_packets_pass_once_one_was_damaged() -> Result<()> {
 #[test]
 fn heavy_damage_does_not_open_the_breaker() -> Result<()> {
     let lab = Lab::start()?;
-    let gate = lab.gate()?;
+    let gate = pacing_gate(&lab)?;
     audited_pool(&lab, 10, || {
         keeps_parking(&gate)?;
         damage(&lab, 40)?;

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use lab::{
     Lab,
-    client::{Arrivals, Load, RunningLoad},
+    client::{Arrivals, Load, Pool, RunningLoad, Session},
+    gate::GateOptions,
     network::Family,
     pgbench::{self, Script},
-    process::Run,
+    process::{Process, Run},
+    wire::tls::Version,
 };
 
 use crate::support::{assert_all_answered, burst, gate_with_one_slot, ms};
@@ -35,6 +37,52 @@ fn half_of_capacity() -> Result<()> {
 fn two_hundred_connections_at_once() -> Result<()> {
     let lab = Lab::start()?;
     all_are_answered(&lab, || burst(&lab, 200, "SELECT 1".into()))
+}
+
+#[test]
+fn three_seconds_of_work_within_one() -> Result<()> {
+    let lab = Lab::start()?;
+    let load = Load::patient(Arrivals::steady(60.0, ms(1000)), lab.cpu_query(ms(50)));
+    all_are_answered(&lab, || load.start(&lab.clients, lab.target()))
+}
+
+#[test]
+fn three_hundred_logins_under_tls_within_a_second() -> Result<()> {
+    let lab = Lab::encrypted(Version::Tls13)?;
+    let load = Load::patient(Arrivals::steady(375.0, ms(800)), "SELECT 1".into());
+    all_are_answered(&lab, || load.start(&lab.clients, lab.target()))
+}
+
+/// Only transactions that queue for each other's locks are tried, and never a statement beside them.
+#[test]
+fn a_convoy_is_parked_and_a_ping_beside_it_is_not() -> Result<()> {
+    let mut lab = Lab::start()?;
+    pgbench::initialize(&lab, 1)?;
+    let mut monitor = lab.guest()?;
+    let settings = monitor.class("monitor", "");
+    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let pings = lab.as_guest(&mut monitor, |lab| Pool::looping(lab, 1, lab.cpu_query(ms(1))))?;
+    let mut tpcb = lab.tool("pgbench");
+    let _tpcb = Process::start(tpcb.args(["--client=64", "--time=600"]), lab.dir())?;
+    let status = gate.wait_until("transactions are parked", |it| it.parked_requests >= 200)?;
+    assert_eq!((status.class("monitor")?.parked, status.shed), (0, 0));
+    pings.stop().map(drop)
+}
+
+#[test]
+fn a_fixed_limit_holds_for_statements_that_sleep() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate_with(&GateOptions { limit: Some(4), ..GateOptions::default() })?;
+    let pool = Pool::looping(&lab, 40, "SELECT pg_sleep(0.05)".into())?;
+    gate.wait_until("all but four wait", |status| status.waiting_requests == 36)?;
+    let mut observer = Session::open(&lab.clients, lab.local_target())?;
+    for _ in 0..20 {
+        let sleeping =
+            observer.query("SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'")?;
+        assert!(sleeping.len() <= 4, "{} run at once", sleeping.len());
+        std::thread::sleep(ms(25));
+    }
+    pool.stop().map(drop)
 }
 
 #[test]

@@ -148,6 +148,7 @@ fn the_binary_weathers_a_storm_with_the_units_capabilities() -> Result<()> {
     assert_eq!(held.count_ones() as usize, files.capabilities()?.len());
 
     weather_a_storm(&lab, &gate)?;
+    gate.command("set")?.arg("limit=2").run()?;
     let _pool = busy_pool(&lab, &gate)?;
     keeps_parking(&gate)
 }

@@ -44,6 +44,15 @@ pub fn gate_with_one_slot(lab: &Lab) -> Result<Gate> {
     lab.gate_with(&one_slot_and(String::new()))
 }
 
+/// Only under a fixed limit does every request wait its turn.
+pub fn pacing() -> GateOptions {
+    GateOptions { limit: Some(2), ..GateOptions::default() }
+}
+
+pub fn pacing_gate(lab: &Lab) -> Result<Gate> {
+    lab.gate_with(&pacing())
+}
+
 /// The settings that give the gate the database's own certificate.
 pub fn real_certificate(lab: &Lab) -> Result<String> {
     let files = lab.database.certificates()?;
@@ -82,7 +91,7 @@ pub fn plaintext_storm(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
 
 fn storm_at(lab: &Lab, gate: &Gate, destination: Destination) -> Result<RunningLoad> {
     let before = gate.status()?.shed;
-    let load = Load::patient(Arrivals::steady(400.0, HANG), lab.cpu_query(ms(20)));
+    let load = Load::patient(Arrivals::steady(500.0, HANG), lab.cpu_query(ms(20)));
     let storm = load.start(&lab.clients, destination);
     gate.wait_until("the gate sheds", |status| status.overloaded && status.shed >= before + 100)?;
     Ok(storm)
@@ -117,7 +126,7 @@ pub fn assert_all_answered(clients: &Summary) {
     assert_eq!(clients.answered, clients.offered);
 }
 
-/// Enough busy connections to congest the CPU. Returns once the gate parks their requests.
+/// Enough busy connections to congest the CPU. Returns once a [`pacing`] gate parks their requests.
 pub fn busy_pool(lab: &Lab, gate: &Gate) -> Result<Pool> {
     let pool = Pool::looping(lab, 32, lab.cpu_query(ms(5)))?;
     gate.wait_until("requests wait", |status| status.waiting_requests >= 8)?;

@@ -7,10 +7,10 @@ use lab::{
     wait,
 };
 
-use crate::support::{busy_pool, keeps_parking};
+use crate::support::{busy_pool, keeps_parking, pacing_gate};
 
 fn under_load(lab: &Lab, work: impl FnOnce() -> Result<()>) -> Result<()> {
-    let gate = lab.gate()?;
+    let gate = pacing_gate(lab)?;
     let pool = busy_pool(lab, &gate)?;
     work()?;
     keeps_parking(&gate)?;

@@ -6,11 +6,12 @@ use anyhow::Result;
 use lab::{
     Lab,
     client::{Arrivals, Load, Pool, Summary},
+    gate::GateOptions,
 };
 
 use super::{FEW, assert_some_refused, class_metric, few_clients, gate_with_classes};
 use crate::support::{
-    assert_all_answered, burst, busy_pool, keeps_parking, ms, one_slot_and, storm,
+    assert_all_answered, burst, busy_pool, keeps_parking, ms, one_slot_and, pacing, storm,
 };
 
 #[test]
@@ -22,11 +23,13 @@ fn in_a_storm_the_bounded_are_shed_the_patient_wait_and_bypass_passes() -> Resul
     let classes = (guests.iter().zip(ways))
         .map(|(guest, way)| guest.class(way, &format!("priority = 100\nwait = \"{way}\"")));
     let gate = gate_with_classes(&lab, &Vec::from_iter(classes))?;
-    let _storm = storm(&lab, &gate)?;
+    let storm = storm(&lab, &gate)?;
     let [bounded, patient, bypass] = guests.each_mut().map(|guest| few_clients(&mut lab, guest));
+    gate.wait_until("some are shed", |it| it.class("bounded").is_ok_and(|it| it.shed > 0))?;
+    assert_all_answered(&bypass.finish()?.total());
+    storm.stop()?;
     assert_some_refused(&bounded.finish()?.total());
     assert_all_answered(&patient.finish()?.total());
-    assert_all_answered(&bypass.finish()?.total());
 
     let status = gate.status()?;
     assert!(status.class("patient")?.parked >= FEW);
@@ -39,7 +42,8 @@ fn in_a_storm_the_bounded_are_shed_the_patient_wait_and_bypass_passes() -> Resul
 fn the_requests_of_a_bypass_class_are_never_parked() -> Result<()> {
     let mut lab = Lab::start()?;
     let mut ops = lab.guest()?;
-    let gate = gate_with_classes(&lab, &[ops.class("ops", "wait = \"bypass\"")])?;
+    let gate = lab
+        .gate_with(&GateOptions { settings: ops.class("ops", "wait = \"bypass\""), ..pacing() })?;
     let own = lab.as_guest(&mut ops, |lab| Pool::looping(lab, 2, lab.cpu_query(ms(5))))?;
     let _others = busy_pool(&lab, &gate)?;
     // Long enough that its connections are no longer newcomers.
@@ -80,6 +84,8 @@ fn the_least_important_is_shed_most_and_the_most_important_never() -> Result<()>
     let gate = gate_with_classes(&lab, &Vec::from_iter(classes))?;
     let loads = Vec::from_iter(guests.iter_mut().zip(plan).map(|(guest, (_, _, per_second))| {
         let load = Load::patient(Arrivals::steady(per_second, SPAN), lab.cpu_query(ms(20)));
+        // The most important never has reason to give up.
+        let load = Load { patience: (per_second > 10.0).then_some(ms(500)), ..load };
         lab.as_guest(guest, |lab| load.start(&lab.clients, lab.target()))
     }));
     let reports = loads.into_iter().map(|load| load.finish()).collect::<Result<Vec<_>>>()?;
@@ -87,7 +93,9 @@ fn the_least_important_is_shed_most_and_the_most_important_never() -> Result<()>
     let status = gate.wait_until_idle()?;
     for (report, (name, ..)) in reports.iter().zip(plan) {
         let (clients, class) = (report.total(), status.class(name)?);
-        assert_eq!((class.offered, class.shed), (clients.offered, clients.refused()), "{name}");
+        assert_eq!(class.offered, clients.offered, "{name}");
+        // One that gave up may have been refused just then.
+        assert!((clients.refused()..=clients.unanswered()).contains(&class.shed), "{name}");
         assert_eq!(class_metric(&gate, "dbweir_shed_total", name)?, class.shed);
     }
     assert!(class_metric(&gate, "dbweir_sojourn_seconds_count", "middle")? > 0);

@@ -14,7 +14,7 @@ use lab::{
 };
 
 use super::{Bystander, assert_memory_is_bounded, failed_open};
-use crate::support::{assert_all_answered, busy_pool, ms};
+use crate::support::{assert_all_answered, busy_pool, ms, pacing_gate};
 
 const SPAN: Duration = Duration::from_secs(2);
 const TUPLES: u16 = 60_000;
@@ -60,7 +60,7 @@ fn an_idle_database_refuses_nobody(sources: Sources) -> Result<()> {
 
 fn a_busy_database_works_on(sources: Sources) -> Result<()> {
     let lab = Lab::start()?;
-    let (gate, flood) = (lab.gate()?, Flood::new(&lab, sources, TUPLES)?);
+    let (gate, flood) = (pacing_gate(&lab)?, Flood::new(&lab, sources, TUPLES)?);
     let pool = busy_pool(&lab, &gate)?;
     withstand(&lab, &gate, flood)?;
     pool.stop()?;

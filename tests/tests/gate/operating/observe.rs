@@ -20,7 +20,7 @@ fn a_storm_is_counted_and_left_alone() -> Result<()> {
 
     // Three times the capacity: nothing holds these clients back, and the server has its limits.
     let load = Load::patient(Arrivals::steady(150.0, HANG), lab.cpu_query(ms(20)));
-    let storm = load.start(&lab.clients, lab.target());
+    let storm = Load { patience: Some(ms(500)), ..load }.start(&lab.clients, lab.target());
     let status = gate.wait_until("clients are at risk", |status| status.at_risk >= 20)?;
     assert!(status.would_wait >= status.at_risk, "{status:?}");
     let class = status.class("default")?;

@@ -7,9 +7,15 @@ use std::{
 };
 
 use anyhow::Result;
-use lab::{Lab, client::Pool, services::Kind, wait};
+use lab::{
+    Lab,
+    client::{Arrivals, Load, Pool},
+    process::{Process, Run},
+    services::Kind,
+    wait,
+};
 
-use crate::support::{gate_with_one_slot, ms};
+use crate::support::{assert_all_answered, gate_with_one_slot, ms};
 
 #[test]
 fn an_idle_server_refuses_no_silent_connection() -> Result<()> {
@@ -39,6 +45,22 @@ fn an_idle_server_refuses_no_silent_connection() -> Result<()> {
         socket.read_exact(&mut answer)?;
         assert_eq!(&answer, b"+PONG\r\n");
     }
+    Ok(())
+}
+
+#[test]
+fn a_snapshot_is_not_taken_for_the_servers_own_work() -> Result<()> {
+    let lab = Lab::serving(&[Kind::Redis], None)?;
+    let redis = |words: &[&str]| lab.redis_tool("redis-cli").args(words).run();
+    redis(&["EVAL", "for n = 1, 400000 do redis.call('SET', n, n) end", "0"])?;
+    let dir = lab.dir().join("redis");
+    let gate = lab.gate()?;
+    let mut saver = lab.redis_tool("redis-cli");
+    let _saver = Process::start(saver.args(["-r", "-1", "-i", "0.002", "BGSAVE"]), lab.dir())?;
+    wait::until("snapshots are written", || Ok(dir.join("dump.rdb").exists()))?;
+    let load = Load::patient(Arrivals::steady(400.0, ms(2000)), "PING".into());
+    assert_all_answered(&load.start(&lab.clients, lab.destination()).finish()?.total());
+    gate.wait_until("the thread is seen to be idle", |it| it.cpu_usage < 0.3 && it.shed == 0)?;
     Ok(())
 }
 
