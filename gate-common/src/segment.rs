@@ -125,6 +125,17 @@ impl Segment {
         self.flags & FIN != 0
     }
 
+    /// Whether its sender has closed. MPTCP says so in an option, behind the timestamps, and sends
+    /// its FIN only once the server has closed too.
+    pub fn hangs_up(&self, packet: &(impl Packet + ?Sized)) -> bool {
+        let at = self.tcp_at + 32;
+        let is_data_fin = |[kind, _, subtype, flags]: [u8; 4]| {
+            kind == 30 && subtype >> 4 == 2 && flags & 0x10 != 0
+        };
+        self.flags & (FIN | RST) != 0
+            || (at < self.payload_at && packet.read(at).is_some_and(is_data_fin))
+    }
+
     /// Whether it carries the last byte of one of the sender's writes.
     pub fn ends_write(&self) -> bool {
         self.flags & PSH != 0

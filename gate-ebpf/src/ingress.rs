@@ -86,7 +86,7 @@ fn handshake(kernel: &Kernel, skb: &Skb, segment: &Segment) -> Option<i32> {
 }
 
 fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
-    let hangs_up = segment.is_fin() || segment.is_reset();
+    let hangs_up = segment.hangs_up(skb);
     if segment.len == 0 && !hangs_up {
         return None;
     }

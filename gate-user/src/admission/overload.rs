@@ -51,6 +51,8 @@ pub struct Arrivals {
     pub established: u64,
     /// Those whose clients gave up unanswered.
     pub left: u64,
+    /// Those that found no slot and got in, because they cannot be parked or the gate observes.
+    pub unparked: u64,
     /// At its end: those that wait, and those that the database works for.
     pub waiters: u32,
     pub in_service: u32,
@@ -68,6 +70,7 @@ pub struct Overload {
     offered: f64,
     served: f64,
     left: f64,
+    unparked: f64,
     /// Since there has been a backlog: those served, and the seconds of full CPUs that they took.
     pace: (f64, f64),
 }
@@ -95,7 +98,9 @@ impl Overload {
         self.left = FADE * self.left + seen.left as f64;
 
         let width = fixed.map_or(AT_REST * load.cpus.max(1.0), f64::from);
-        let backlog = f64::from(seen.waiters) + (f64::from(seen.in_service) - width).max(0.0);
+        self.unparked = PACE_FADE * self.unparked + seen.unparked as f64;
+        let intruders = (f64::from(seen.in_service) - width).clamp(0.0, self.unparked);
+        let backlog = f64::from(seen.waiters) + intruders;
         let is_full = fixed.is_some() || load.is_full();
         self.excess =
             (self.excess + seen.offered as f64 - OUTRUN * served).clamp(0.0, MAX_EXCESS * width);
@@ -115,13 +120,15 @@ impl Overload {
         };
         let clients_leave = self.left >= MIN_LEAVERS.max(MIN_LEAVING_SHARE * self.served);
         is_full
-            && (clients_leave || self.cannot_clear(backlog, width) || seen.waiters > MAX_WAITERS)
+            && (clients_leave
+                || self.cannot_clear(backlog, intruders)
+                || seen.waiters > MAX_WAITERS)
     }
 
-    /// It errs towards patience: those in service are taken to be about to finish.
-    fn cannot_clear(&self, backlog: f64, width: f64) -> bool {
+    /// It errs towards patience: those that were let in are taken to be about to finish.
+    fn cannot_clear(&self, backlog: f64, intruders: f64) -> bool {
         let (done, seconds) = self.pace;
-        let done = (done + f64::from(self.in_service).min(width)).max(1.0);
+        let done = (done + f64::from(self.in_service) - intruders).max(1.0);
         let longest_wait = Lane::Newcomers.longest_wait().duration();
         seconds >= MIN_PACE_SPAN.as_secs_f64()
             && backlog * seconds / done > longest_wait.as_secs_f64()

@@ -35,9 +35,11 @@ fn lost_requests_open_it_until_replays_work_again() -> Result<()> {
     let pool = busy_pool(&lab, &gate)?;
     Awkward::BlockedReplays.set_up(&mut lab)?;
     breaker_opens(&mut gate)?;
-    wait::until("each lost replay is counted, though a retransmission stood in for it", || {
+    wait::until("lost replays are counted, though retransmissions stood in for them", || {
         let counted = failed_open(&gate.status()?, "replay_missed") as u64;
-        Ok(Some(counted) == Awkward::BlockedReplays.occurrences(&lab)?)
+        // One that comes within milliseconds of the grant may only have overtaken the replay.
+        let lost = Awkward::BlockedReplays.occurrences(&lab)?.unwrap_or_default();
+        Ok((lost * 3 / 4..=lost).contains(&counted))
     })?;
 
     lab.network.server.clear_rules()?;

@@ -57,7 +57,7 @@ fn kill_query_stops_a_parked_insert(tls: Option<Version>) -> Result<()> {
 
     // It pauses first, so that it is no newcomer.
     let script = "SELECT CONCAT('id ', CONNECTION_ID(), '.');\nsystem sleep 0.6\nDO 1;\n\
-                  system echo ready\nINSERT INTO marks SELECT SLEEP(5);\n";
+                  system echo ready\nINSERT INTO lab.marks SELECT SLEEP(5);\n";
     let mut writer = lab.mariadb_tool("mariadb");
     writer.arg("--unbuffered").stdin(std::fs::File::open(lab.write_file("write.sql", script)?)?);
     let mut writer = Process::start(&mut writer, lab.dir())?;

@@ -65,6 +65,7 @@ impl Counters {
             before.next().unwrap_or_default().advance(total)
         };
         let offered = since(table.sum_classes(|stats| &stats.offered));
+        let would_wait = since(table.sum_classes(|stats| &stats.would_wait));
         let mut grown = |counter: &dyn Fn(&Stats) -> &Word| since(table.sum(counter));
         let newcomers = table.slots(Lane::Newcomers).count();
         let missed = grown(&|stats| &stats.fail_open[FailOpen::ReplayMissed as usize]);
@@ -73,6 +74,11 @@ impl Counters {
                 offered,
                 established: grown(&|stats| &stats.established),
                 left: grown(&|stats| &stats.left),
+                unparked: would_wait
+                    + [FailOpen::Unreplayable, FailOpen::TimeWait]
+                        .map(|why| grown(&|stats| &stats.fail_open[why as usize]))
+                        .iter()
+                        .sum::<u64>(),
                 waiters: newcomers.waiters,
                 in_service: newcomers.holders + lapsed_newcomers,
             },
