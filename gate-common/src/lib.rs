@@ -17,6 +17,7 @@ pub mod record;
 pub mod segment;
 pub mod shape;
 pub mod slots;
+pub mod statements;
 pub mod stats;
 pub mod table;
 pub mod task;

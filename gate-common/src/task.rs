@@ -58,6 +58,7 @@ pub struct Task {
     /// The PID of the task that it has inherited a lowered weight from.
     heir_of: Word,
     // The daemon writes the rest.
+    /// With `CANCELLED` above it. One thread writes both.
     login_class: Word,
     lowered: Word,
     /// What the daemon has found the task to be. Zero for a new one.
@@ -69,6 +70,7 @@ const _: () = assert!(size_of::<Task>() == 128, "two cache lines");
 const LONG: u64 = 1;
 const UNANSWERED: u64 = 2;
 const ABANDONED: u64 = 4;
+const CANCELLED: u64 = 1 << 8;
 
 impl Task {
     /// Zero if the place is free.
@@ -145,7 +147,7 @@ impl Task {
     }
 
     pub fn set_login_class(&self, class: ClassId) {
-        self.login_class.set(class.0.into());
+        self.login_class.set(self.login_class.get() & CANCELLED | u64::from(class.0));
     }
 
     /// How many requests it has been sent.
@@ -164,6 +166,16 @@ impl Task {
 
     pub fn set_lowered(&self, lowered: bool) {
         self.lowered.set(lowered.into());
+    }
+
+    /// Its statement is being cancelled, and needs a CPU to find that out.
+    pub fn is_cancelled(&self) -> bool {
+        self.login_class.get() & CANCELLED != 0
+    }
+
+    pub fn set_cancelled(&self, cancelled: bool) {
+        self.login_class
+            .set(self.login_class.get() & !CANCELLED | if cancelled { CANCELLED } else { 0 });
     }
 
     /// The task whose lowered weight it was born with. It is told once.

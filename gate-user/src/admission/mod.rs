@@ -15,6 +15,7 @@ mod plan;
 mod policy;
 mod probing;
 mod queue;
+pub mod share;
 mod signal;
 #[cfg(test)]
 pub(crate) mod tests;
