@@ -3,6 +3,22 @@ rule_files: [alerts.yml]
 evaluation_interval: 15s
 
 tests:
+  - name: lasting refusals of statements alert, and one chance queue does not
+    interval: 15s
+    input_series:
+      - series: dbweir_statements_refused_total{instance="db", gate="lasting", class="default"}
+        values: 0+600x20
+      - series: dbweir_statements_refused_total{instance="db", gate="chance", class="default"}
+        values: 0x8 200x12
+    alert_rule_test:
+      - alertname: DbweirRefusingStatements
+        eval_time: 3m30s
+        exp_alerts:
+          - exp_labels: {instance: db, gate: lasting, severity: critical}
+            exp_annotations:
+              summary: Gate lasting on db refuses 40 statements a second.
+              runbook: /usr/share/doc/dbweir/runbook.md#dbweirrefusingstatements
+
   - name: a lasting storm alerts, and a short one or a trickle of refusals does not
     interval: 15s
     input_series:

@@ -16,6 +16,17 @@ groups:
             {{ $value | humanizePercentage }} of new connections.
           runbook: /usr/share/doc/dbweir/runbook.md#dbweirshedding
 
+      - alert: DbweirRefusingStatements
+        expr: sum without (class) (rate(dbweir_statements_refused_total[1m])) > 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Gate {{ $labels.gate }} on {{ $labels.instance }} refuses
+            {{ $value | humanize }} statements a second.
+          runbook: /usr/share/doc/dbweir/runbook.md#dbweirrefusingstatements
+
       - alert: DbweirFailingOpen
         expr: rate(dbweir_fail_open_total[1m]) > 0
         for: 2m

@@ -17,6 +17,7 @@ mod park;
 mod sched;
 mod socket;
 mod stack;
+mod statement;
 mod time_wait;
 mod tls;
 

@@ -90,6 +90,23 @@ const METRICS: &[Metric] = &[
         gauge(gate.parking_requests)
     }),
     metric("yielding", "Tasks whose CPU weights are lowered", |gate| gauge(gate.yielding as f64)),
+    metric("shedding_statements", "Whether statements are refused for overload", |gate| {
+        gauge(gate.statements.shedding)
+    }),
+    metric("statement_probe", "Whether the probe on statements is attached", |gate| {
+        gauge(gate.statements.probing)
+    }),
+    metric("statements_refused", "Statements that were refused for overload", |gate| {
+        by_class(gate, |class| Value::Counter(class.statements_refused))
+    }),
+    metric("statements_throttled", "Statements that a throttle refused", |gate| {
+        counter(gate.statements.throttled)
+    }),
+    metric("statements_cancelled", "Statements that the gate cancelled while they ran", |gate| {
+        let reasons = ["overload", "throttle", "client_gone"].into_iter();
+        let counts = reasons.zip(gate.statements.cancelled_by_reason);
+        counts.map(|(reason, count)| (Some(("reason", reason)), Value::Counter(count))).collect()
+    }),
     metric("breaker_open", "Whether parking has stopped because it did harm", |gate| {
         let open = |harm| Value::Gauge((gate.detail.breaker == Some(harm)).into());
         Harm::ALL.into_iter().map(|harm| (Some(("reason", harm.label())), open(harm))).collect()

@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, net::IpAddr, ops::Add, time::Duration};
 
-use gate_common::{stats::Histogram, time::Nanos};
+use gate_common::{origin::CLASSES, stats::Histogram, time::Nanos};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    activity::{Activity, Cause},
     admission::{Harm, Mode, Priority, Wait},
     config::GateConfig,
     kernel::sched::Source,
@@ -49,6 +50,7 @@ pub struct GateSnapshot {
     /// Tasks whose CPU weights are lowered, and why none can be, if that is so.
     pub yielding: usize,
     pub cannot_yield: Option<String>,
+    pub statements: StatementsSnapshot,
     /// Why parking has stopped, if it has.
     pub breaker: Option<String>,
     pub offered: u64,
@@ -91,6 +93,47 @@ impl GateSnapshot {
             summary: format!("Detached, because {reason}."),
             ..Self::default()
         }
+    }
+}
+
+/// What the gate does to PostgreSQL's statements.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StatementsSnapshot {
+    pub shedding: bool,
+    pub probing: bool,
+    /// For overload, before they started.
+    pub refused: u64,
+    /// By a throttle, before they started.
+    pub throttled: u64,
+    /// While they ran, for any reason.
+    pub cancelled: u64,
+    /// Why they cannot be seen, and why they cannot be refused.
+    pub unreadable: Option<String>,
+    pub unrefusable: Option<String>,
+    /// For overload, by class id.
+    #[serde(skip)]
+    pub refused_by_class: [u64; CLASSES],
+    /// For overload, for a throttle, and because the client had gone.
+    #[serde(skip)]
+    pub cancelled_by_reason: [u64; 3],
+}
+
+impl StatementsSnapshot {
+    pub fn record(&mut self, activity: &Activity) {
+        (self.shedding, self.probing) = (activity.shedding, activity.probing);
+        self.unreadable.clone_from(&activity.unreadable);
+        self.unrefusable.clone_from(&activity.unrefusable);
+        for it in &activity.refusals {
+            *match (it.cancelled, &it.cause) {
+                (true, Cause::Overload) => &mut self.cancelled_by_reason[0],
+                (true, Cause::Throttle(_)) => &mut self.cancelled_by_reason[1],
+                (_, Cause::Abandoned) => &mut self.cancelled_by_reason[2],
+                (false, Cause::Overload) => &mut self.refused_by_class[usize::from(it.class)],
+                (false, Cause::Throttle(_)) => &mut self.throttled,
+            } += it.count;
+        }
+        self.refused = self.refused_by_class.iter().sum();
+        self.cancelled = self.cancelled_by_reason.iter().sum();
     }
 }
 
@@ -146,6 +189,7 @@ pub struct ClassSnapshot {
     pub elastic: bool,
     pub offered: u64,
     pub shed: u64,
+    pub statements_refused: u64,
     pub parked: u64,
     pub would_wait: u64,
     pub at_risk: u64,

@@ -103,6 +103,8 @@ pub struct Status {
     pub cpu_usage: f64,
     pub stretch: f64,
     pub hold: Hold,
+    #[serde(default)]
+    pub statements: Statements,
     pub classes: Vec<Class>,
     pub elastic_share: Option<f64>,
 }
@@ -131,9 +133,22 @@ pub struct Class {
     pub elastic: bool,
     pub offered: usize,
     pub shed: usize,
+    #[serde(default)]
+    pub statements_refused: usize,
     pub parked: usize,
     pub would_wait: usize,
     pub at_risk: usize,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Statements {
+    pub shedding: bool,
+    pub probing: bool,
+    pub refused: usize,
+    pub throttled: usize,
+    pub cancelled: usize,
+    pub unreadable: Option<String>,
+    pub unrefusable: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -157,6 +157,13 @@ fn servers(port: Option<NonZeroU16>, mounts: &Mounts, findings: &mut Findings) -
             &format!("a replay reaches port {number}"),
             trial::try_replays(&server.listeners),
         );
+        if protocol == Some(Protocol::Postgres) {
+            findings.attempt(
+                crate::servers::postgres::Layout::of(server.pid as u32).map(drop),
+                &format!("the statements on port {number} can be seen and refused"),
+                &format!("the statements on port {number} cannot be seen or refused"),
+            );
+        }
     }
     match port {
         Some(port) if !found => _ = findings.need::<()>("", Err(anyhow::anyhow!("nothing listens on port {port} here; for a container, run this under `nsenter --net`"))),

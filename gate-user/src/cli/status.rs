@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use crate::{
     admission::Mode,
     daemon::control::Request,
-    snapshot::{ClassSnapshot, GateSnapshot, Override, Snapshot},
+    snapshot::{ClassSnapshot, GateSnapshot, Override, Snapshot, StatementsSnapshot},
 };
 
 #[derive(clap::Args)]
@@ -47,6 +47,16 @@ fn overrides(gate: &GateSnapshot, snapshot: &Snapshot) -> String {
         row("override", &format!("{text}; it outlasts a restart, and a reload ends it"))
     };
     snapshot.overrides.iter().filter(|it| it.port == gate.port).map(describe).collect()
+}
+
+fn statements(statements: &StatementsSnapshot) -> Option<String> {
+    let StatementsSnapshot { refused, throttled, cancelled, .. } = statements;
+    match (&statements.unreadable, &statements.unrefusable) {
+        (Some(why), _) => Some(format!("cannot be seen or refused, because {why}")),
+        (_, Some(why)) => Some(format!("cannot be refused, because {why}")),
+        _ if refused + throttled + cancelled == 0 => None,
+        _ => Some(format!("{refused} refused, {throttled} throttled, {cancelled} cancelled")),
+    }
 }
 
 fn describe(gate: &GateSnapshot) -> String {
@@ -114,6 +124,7 @@ fn describe(gate: &GateSnapshot) -> String {
         );
     let rows: String = rows
         .into_iter()
+        .chain(statements(&gate.statements).map(|text| ("statements", text)))
         .chain(elastic)
         .chain(classes)
         .map(|(label, text)| row(label, &text))

@@ -6,8 +6,8 @@ use gate_common::origin::{CLASSES, ClassId, Match, Treatment};
 use ipnet::Ipv6Net;
 
 use crate::{
-    admission::{Priority, Wait},
-    config::{DEFAULT_CLASS, GateConfig},
+    admission::{Mode, Priority, Wait},
+    config::{DEFAULT_CLASS, GateConfig, Refuse},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +71,12 @@ impl Classes {
 
     pub fn get(&self, id: ClassId) -> Class<'_> {
         self.iter().find(|class| class.id == id).unwrap_or(Self::default_class())
+    }
+
+    pub fn refuses_statements(&self, id: ClassId) -> bool {
+        let class = self.ids.iter().position(|&it| it == id).map(|at| &self.config.classes[at]);
+        let refuse = class.map_or(self.config.refuse(), |class| self.config.refuse_in(class));
+        refuse == Refuse::Statements && self.config.policy().mode == Mode::Enforce
     }
 
     fn default_class() -> Class<'static> {

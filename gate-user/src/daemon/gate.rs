@@ -23,6 +23,7 @@ use super::{
         snapshot,
     },
     state::GateState,
+    statements::Statements,
     watch::{Parts, Watcher},
 };
 use crate::{
@@ -97,6 +98,7 @@ impl Running {
                 mounts: mounts.clone(),
                 tagger: Tagger::new(maps.classes, mounts.root())?,
                 elastic: Elastic::new(port, mounts.clone(), table, host.caps.clone()),
+                statements: Statements::new(maps.statements),
                 time_wait: maps.time_wait,
                 readings,
             };

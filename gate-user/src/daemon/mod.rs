@@ -11,6 +11,7 @@ mod serve;
 #[cfg(test)]
 mod simulation;
 mod state;
+mod statements;
 mod supervisor;
 mod watch;
 

@@ -16,10 +16,11 @@ use gate_common::{
 
 use super::classes::Classes;
 use crate::{
+    activity::Throttle,
     admission::Plan,
     config::GateConfig,
     kernel::{sched::Source, table::SharedTable, wake::Wake},
-    snapshot::{Depths, Distribution},
+    snapshot::{Depths, Distribution, StatementsSnapshot},
 };
 
 pub struct GateState {
@@ -36,6 +37,9 @@ pub struct GateState {
     pub tls_unreadable: Mutex<Option<String>>,
     /// Why statements cannot yield, if they cannot.
     pub cannot_yield: Mutex<Option<String>>,
+    /// Those in force. The watch thread follows within a tick.
+    pub throttles: Mutex<Vec<Throttle>>,
+    pub statements: Mutex<StatementsSnapshot>,
     pub grant_thread: Wake,
     yielding: AtomicUsize,
     stopping: AtomicBool,
@@ -52,6 +56,8 @@ impl GateState {
             detached: Mutex::default(),
             tls_unreadable: Mutex::default(),
             cannot_yield: Mutex::default(),
+            throttles: Mutex::default(),
+            statements: Mutex::default(),
             grant_thread: Wake::new()?,
             yielding: AtomicUsize::default(),
             stopping: AtomicBool::default(),

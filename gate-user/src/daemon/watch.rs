@@ -22,6 +22,7 @@ use super::{
         counters::Reading,
     },
     state::GateState,
+    statements::Statements,
 };
 use crate::{
     admission::{Contenders, Load, TICK},
@@ -50,6 +51,7 @@ pub struct Parts {
     pub mounts: Mounts,
     pub tagger: Tagger,
     pub elastic: Elastic,
+    pub statements: Statements,
     pub time_wait: Option<TimeWait>,
     pub readings: SyncSender<(Reading, Roster)>,
 }
@@ -109,6 +111,7 @@ impl Watcher {
             let load = self.report();
             let capped = self.parts.elastic.tick(&self.classes, &load);
             self.log_once(capped);
+            self.parts.statements.settle_probe(&mut self.parts.hooks, self.classes.config.name());
             if let Some(at) = &mut self.attachment {
                 at.probe.tick(&load, &self.state, &mut self.parts.hooks);
             }
@@ -133,6 +136,9 @@ impl Watcher {
                 contenders = roster.contenders(load.elapsed, neighbours);
             }
         }
+        let throttles = self.state.throttles.lock().unwrap().clone();
+        let activity = self.parts.statements.tick(&roster, &load, &throttles, now);
+        self.state.statements.lock().unwrap().record(&activity);
         let reading = Reading {
             load,
             contenders,
@@ -258,6 +264,8 @@ impl Watcher {
             time_wait.catch_up(self.state.port)?;
         }
         let probe = Probe::start(&server, &self.state, &mut self.parts.hooks);
+        let is_postgres = self.state.table.protocol() == Protocol::Postgres;
+        self.parts.statements.follow(is_postgres.then_some(server.pid as u32), self.sees_tasks());
         self.state.table.answered();
         let (config, cgroup) = (&self.classes.config, &server.task_cgroup);
         let (kind, table) = (Kind::of(self.state.table.protocol()), self.state.table.clone());

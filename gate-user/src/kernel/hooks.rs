@@ -29,7 +29,7 @@ use super::{
     classes::ClassMaps,
     discover::Server,
     libssl,
-    table::{Events, HandshakeMap, Reweighs, SharedTable},
+    table::{Events, HandshakeMap, Reweighs, SharedStatements, SharedTable},
     time_wait::{self, TimeWait},
 };
 
@@ -67,6 +67,7 @@ pub struct Links(Vec<Box<dyn Any + Send>>);
 /// The maps that the daemon's threads work with.
 pub struct Maps {
     pub table: SharedTable,
+    pub statements: SharedStatements,
     pub events: Events,
     pub reweighs: Reweighs,
     pub handshakes: HandshakeMap,
@@ -108,11 +109,14 @@ impl Hooks {
             .map_err(|error| refused(name, error))?;
         }
         let mut hooks = Self { log: EbpfLogger::init(&mut ebpf)?, ebpf };
-        let Some(Map::Array(table)) = hooks.ebpf.map("TABLE") else {
+        let [Some(Map::Array(table)), Some(Map::Array(statements))] =
+            ["TABLE", "STATEMENTS"].map(|name| hooks.ebpf.map(name))
+        else {
             bail!("the programs have no table")
         };
         let maps = Maps {
             table: SharedTable::map(table)?,
+            statements: SharedStatements::of(statements)?,
             events: Events(hooks.take_map("EVENTS")?.try_into()?),
             reweighs: Reweighs(hooks.take_map("REWEIGH")?.try_into()?),
             classes: ClassMaps::new(
@@ -160,21 +164,34 @@ impl Hooks {
 
     /// Starts reading the status of replies that go through this libssl.
     pub fn probe_tls(&mut self, library: &Path, offset: u64) -> Result<Links> {
-        let program: &mut UProbe = self.program("ssl_write")?.try_into()?;
-        if program.fd().is_err() {
-            program.load().map_err(|error| refused("ssl_write", error))?;
-        }
-        let point = UProbeAttachLocation::SymbolOffset(libssl::FUNCTION, offset);
         let mut links = Links::default();
-        attach!(
-            links,
-            self.program("ssl_write")?,
-            UProbe,
-            point,
-            library,
-            UProbeScope::AllProcesses
-        );
+        let point = UProbeAttachLocation::SymbolOffset(libssl::FUNCTION, offset);
+        self.probe("ssl_write", library, point, &mut links)?;
         Ok(links)
+    }
+
+    /// Starts judging the statements of a server that runs this file. Each program has its offset.
+    pub fn probe_statements(&mut self, file: &Path, programs: &[(&str, u64)]) -> Result<Links> {
+        let mut links = Links::default();
+        for &(name, offset) in programs {
+            self.probe(name, file, UProbeAttachLocation::AbsoluteOffset(offset), &mut links)?;
+        }
+        Ok(links)
+    }
+
+    fn probe(
+        &mut self,
+        name: &str,
+        file: &Path,
+        point: UProbeAttachLocation,
+        links: &mut Links,
+    ) -> Result<()> {
+        let program: &mut UProbe = self.program(name)?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(|error| refused(name, error))?;
+        }
+        attach!(links, self.program(name)?, UProbe, point, file, UProbeScope::AllProcesses);
+        Ok(())
     }
 
     /// Starts steering shed connections to these listeners.

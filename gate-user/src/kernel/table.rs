@@ -17,25 +17,49 @@ use gate_common::{
     origin::Origin,
     record::RecordId,
     segment::{Tuple, mapped},
+    statements::StatementTable,
     table::Table,
 };
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
 /// The table, mapped into the daemon, so that reading or changing it takes no system call.
 #[derive(Clone)]
-pub struct SharedTable(Arc<Mapping>);
+pub struct SharedTable(Arc<Mapping<Table>>);
 
-struct Mapping(NonNull<Table>);
+pub type SharedStatements = Mapping<StatementTable>;
 
-// SAFETY: the mapping belongs to no thread, and a table is made of atomics only.
-unsafe impl Send for Mapping {}
+/// A map's one element. Only tables are mapped, which are made of atomics and can have any bits.
+pub struct Mapping<T>(NonNull<T>);
+
+// SAFETY: the mapping belongs to no thread, and gives only shared references.
+unsafe impl<T: Sync> Send for Mapping<T> {}
 // SAFETY: as above.
-unsafe impl Sync for Mapping {}
+unsafe impl<T: Sync> Sync for Mapping<T> {}
 
-impl Drop for Mapping {
+impl<T> Drop for Mapping<T> {
     fn drop(&mut self) {
         // SAFETY: this is the range that was mapped, and nothing borrows from it any more.
-        let _ = unsafe { munmap(self.0.cast(), size_of::<Table>()) };
+        let _ = unsafe { munmap(self.0.cast(), size_of::<T>()) };
+    }
+}
+
+impl<T> Deref for Mapping<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned, as large as a table and alive; any bits are valid.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> Mapping<T> {
+    pub(super) fn of(map: &MapData) -> Result<Self> {
+        let size = NonZeroUsize::new(size_of::<T>()).expect("a table has fields");
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so no memory in use is affected.
+        let address =
+            unsafe { mmap(None, size, access, MapFlags::MAP_SHARED, map.fd().as_fd(), 0) };
+        Ok(Self(address.context("cannot map the table")?.cast()))
     }
 }
 
@@ -43,21 +67,14 @@ impl Deref for SharedTable {
     type Target = Table;
 
     fn deref(&self) -> &Table {
-        // SAFETY: the mapping is page-aligned, as large as a table and alive; any bits are valid.
-        unsafe { self.0.0.as_ref() }
+        &self.0
     }
 }
 
 impl SharedTable {
     pub(super) fn map(map: &MapData) -> Result<Self> {
-        let size = NonZeroUsize::new(size_of::<Table>()).expect("a table has fields");
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: the kernel picks the address, so no memory in use is affected.
-        let address =
-            unsafe { mmap(None, size, access, MapFlags::MAP_SHARED, map.fd().as_fd(), 0) };
-        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-        let table = Self(Arc::new(Mapping(address.context("cannot map the table")?.cast())));
-        table.set_cpus(cpus);
+        let table = Self(Arc::new(Mapping::of(map)?));
+        table.set_cpus(aya::util::nr_cpus().map_err(|(_, error)| error)?);
         Ok(table)
     }
 

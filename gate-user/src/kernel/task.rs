@@ -1,8 +1,17 @@
 //! Asks `/proc` about single threads.
 
-use std::{fs, mem::MaybeUninit, os::unix::fs::FileExt, sync::LazyLock};
+use std::{
+    fs,
+    mem::MaybeUninit,
+    os::{
+        fd::{AsRawFd, FromRawFd, OwnedFd},
+        unix::fs::FileExt,
+    },
+    sync::LazyLock,
+};
 
 use nix::{
+    errno::Errno,
     libc,
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -88,4 +97,26 @@ pub fn own_pid(host_pid: u32) -> Option<u32> {
 pub fn interrupt(pid: u32) {
     // It fails only for a backend that has ended.
     let _ = kill(Pid::from_raw(pid as i32), Signal::SIGINT);
+}
+
+/// Sends a process `SIGUSR1`, if `is_meant` still holds once its PID cannot go to another.
+pub fn poke(pid: u32, is_meant: impl FnOnce() -> bool) {
+    // SAFETY: the call takes only numbers.
+    let Ok(fd) = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) else {
+        return;
+    };
+    // SAFETY: the descriptor is new, so nobody else owns it.
+    let process = unsafe { OwnedFd::from_raw_fd(fd as i32) };
+    if is_meant() {
+        // SAFETY: the one pointer may be null. It fails only for a process that has ended.
+        unsafe {
+            libc::syscall(
+                libc::SYS_pidfd_send_signal,
+                process.as_raw_fd(),
+                libc::SIGUSR1,
+                0usize,
+                0,
+            )
+        };
+    }
 }

@@ -24,6 +24,7 @@ mod protocol;
 mod replay;
 mod restarts;
 mod servers;
+mod statements;
 mod storms;
 mod support;
 mod tools;

@@ -6,6 +6,7 @@ pub mod parked;
 pub mod probe;
 pub mod quotas;
 pub mod refuser;
+pub mod statements;
 pub mod sweep;
 pub mod tagger;
 pub mod weigher;

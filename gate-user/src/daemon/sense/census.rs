@@ -27,7 +27,6 @@ pub struct Sighting {
     pub pid: u32,
     /// During the tick: on a CPU; on one or waiting for one; and the part of that which went to
     /// statements that ended short.
-    #[allow(dead_code)]
     pub cpu: Duration,
     busy: Duration,
     busy_when_short: Duration,
@@ -38,7 +37,7 @@ pub struct Sighting {
 pub struct Roster {
     pub sightings: Arc<[Sighting]>,
     table: SharedTable,
-    classes: Arc<Classes>,
+    pub classes: Arc<Classes>,
     server: u32,
     role: Option<fn(Member) -> Option<Role>>,
 }
@@ -96,7 +95,17 @@ impl Roster {
         self.sightings.iter().map(|sighting| sighting.pid)
     }
 
-    fn tasks(&self) -> impl Iterator<Item = (&Sighting, &Task)> {
+    pub fn task(&self, pid: u32) -> Option<&Task> {
+        self.table.tasks().get(pid)
+    }
+
+    /// How many tasks want a CPU now, and how many of those are in long statements.
+    pub fn runnable(&self) -> (u32, u32) {
+        let runnable = self.tasks().filter(|(_, task)| task.activity() != Activity::Asleep);
+        runnable.fold((0, 0), |(all, long), (_, task)| (all + 1, long + u32::from(task.is_long())))
+    }
+
+    pub fn tasks(&self) -> impl Iterator<Item = (&Sighting, &Task)> {
         self.sightings.iter().filter_map(|it| Some((it, self.table.tasks().get(it.pid)?)))
     }
 
@@ -151,7 +160,8 @@ impl Roster {
             }
         };
         let priority = self.classes.get(self.class(task)).priority;
-        Some(if task.is_abandoned() { Tier::LAST } else { Tier { priority, long } })
+        let tier = if task.is_abandoned() { Tier::LAST } else { Tier { priority, long } };
+        (!task.is_cancelled()).then_some(tier)
     }
 
     pub fn contenders(&self, elapsed: Duration, neighbours: Duration) -> Contenders {

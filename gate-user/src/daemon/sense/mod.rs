@@ -3,5 +3,7 @@
 pub mod census;
 pub mod counters;
 pub mod crowd;
+pub mod labels;
+pub mod sampler;
 pub mod site;
 pub mod snapshot;

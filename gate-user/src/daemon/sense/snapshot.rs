@@ -18,6 +18,9 @@ use crate::{
     snapshot::{ClassSnapshot, Detail, Distribution, GateSnapshot, Hold},
 };
 
+const SHEDDING_STATEMENTS: &str =
+    "Refusing the heaviest statements, because more arrive than the database can finish.";
+
 fn summary(
     plan: &Plan,
     waiting_connections: u32,
@@ -75,6 +78,7 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         (state.report.lock().unwrap().clone(), state.detached.lock().unwrap().clone());
     let (table, classes) = (&state.table, state.classes());
     let (plan, yielding) = (&report.plan, state.yielding());
+    let statements = state.statements.lock().unwrap().clone();
     let counts = Lane::ALL.map(|lane| table.slots(lane).count());
     let waiters = counts.iter().map(|count| count.waiters).sum();
     let waiting_connections = counts[Lane::Newcomers as usize].waiters;
@@ -103,6 +107,7 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
             elastic,
             offered,
             shed,
+            statements_refused: statements.refused_by_class[index],
             parked,
             would_wait: table.sum(|stats| &stats.would_wait[index]),
             at_risk: table.sum(|stats| &stats.at_risk[index]),
@@ -118,6 +123,7 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         attached: detached.is_none(),
         summary: match detached {
             Some(trouble) => format!("Detached, because {trouble}."),
+            None if statements.shedding => SHEDDING_STATEMENTS.into(),
             None => summary(plan, waiting_connections, waiting_requests, yielding),
         },
         limit: plan.limit,
@@ -157,6 +163,7 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         sched_source: state.sched_source,
         elastic_share: classes.iter().any(|class| class.elastic).then_some(report.elastic_share),
         classes: classes.iter().map(class).collect(),
+        statements,
         detail: Detail {
             breaker: plan.breaker,
             drop_count: plan.drop_pace.0,

@@ -1,8 +1,12 @@
 //! PostgreSQL: one process for each connection, whose title tells what it is.
 
+mod memory;
 mod title;
 
-pub use self::title::{Session, Title};
+pub use self::{
+    memory::{Glance, Layout},
+    title::{Session, Title},
+};
 use super::{Kind, Member, Role};
 use crate::{admission::Sleep, kernel::task};
 
@@ -16,7 +20,8 @@ pub(super) const KIND: Kind = Kind {
 
 fn role(member: Member) -> Option<Role> {
     if task::parent(member.pid)? != member.server {
-        return Some(Role::Own);
+        // After a restart, it may be a backend of a server that has not been found yet.
+        return task::stat(member.server).filter(|it| it.state != 'Z').map(|_| Role::Own);
     }
     Some(match Title::parse(&task::title(member.pid)?)? {
         Title::Own => Role::Own,

@@ -1,0 +1,176 @@
+//! One gate's work on PostgreSQL's statements, each tick: look, act, and keep the probe as needed.
+
+use std::sync::Arc;
+
+use gate_common::time::Nanos;
+use tracing::{info, warn};
+
+use super::{
+    act::statements::Enforcer,
+    classes::Classes,
+    sense::{
+        census::Roster,
+        labels::Labels,
+        sampler::{Sampler, Scene},
+    },
+};
+use crate::{
+    activity::{Activity, Throttle},
+    admission::{Load, Mode},
+    kernel::{
+        hooks::{Hooks, Links},
+        privileges, symbols,
+        table::SharedStatements,
+    },
+    servers::postgres::Layout,
+};
+
+/// A server that cannot be read or probed is tried again after at most this many ticks.
+const RETRY_TICKS: u32 = 50;
+
+pub struct Statements {
+    table: SharedStatements,
+    labels: Labels,
+    /// What `labels` was made of.
+    configured: Option<(Arc<Classes>, Vec<Throttle>)>,
+    enforcer: Enforcer,
+    /// None unless the server is PostgreSQL.
+    server: Option<Server>,
+}
+
+struct Server {
+    pid: u32,
+    /// Or why it cannot be read.
+    sampler: Result<Sampler, String>,
+    /// Why it cannot be probed.
+    unrefusable: Option<String>,
+    probe: Option<Links>,
+    retry_in: u32,
+    failures: u32,
+}
+
+impl Statements {
+    pub fn new(table: SharedStatements) -> Self {
+        let (labels, enforcer) = Default::default();
+        Self { table, labels, configured: None, enforcer, server: None }
+    }
+
+    /// Turns to another postmaster, or with None, to a server of another kind.
+    pub fn follow(&mut self, postmaster: Option<u32>, sees_tasks: bool) {
+        self.server = postmaster.map(|pid| Server {
+            pid,
+            sampler: Err("the scheduler is not traced from the host".into()),
+            unrefusable: None,
+            probe: None,
+            failures: 0,
+            retry_in: if sees_tasks { 0 } else { u32::MAX },
+        });
+        self.enforcer.forget(&self.table);
+        self.enforcer.start_afresh();
+    }
+
+    pub fn tick(
+        &mut self,
+        roster: &Roster,
+        load: &Load,
+        throttles: &[Throttle],
+        now: Nanos,
+    ) -> Activity {
+        let classes = &roster.classes;
+        let enforces = classes.config.policy().mode == Mode::Enforce;
+        self.configure(classes, if enforces { throttles } else { &[] });
+        let Some(server) = &mut self.server else { return Activity::default() };
+        server.retry(&self.table, classes.config.name());
+        let sampler = match &mut server.sampler {
+            Ok(sampler) => sampler,
+            Err(why) => {
+                let why = Some(why.clone());
+                return Activity {
+                    unreadable: why.clone(),
+                    unrefusable: why,
+                    ..Activity::default()
+                };
+            }
+        };
+        let (table, is_probing) = (&*self.table, server.probe.is_some());
+        let scene = Scene { roster, labels: &self.labels, table, is_probing, cpus: load.cpus, now };
+        if is_probing {
+            table.reap(|pid, _| roster.task(pid).is_none() && sampler.layout.glance(pid).is_none());
+        }
+        let observed = sampler.sample(scene);
+        let refusals = self.enforcer.tick(&observed, load, &sampler.layout, scene);
+        Activity {
+            samples: observed.into_iter().map(|it| it.sample).collect(),
+            refusals,
+            shedding: self.enforcer.is_shedding,
+            probing: is_probing,
+            unreadable: None,
+            unrefusable: server.unrefusable.clone(),
+        }
+    }
+
+    /// Attaches or detaches the probe, either of which can take tens of milliseconds.
+    pub fn settle_probe(&mut self, hooks: &mut Hooks, gate: &str) {
+        let Some(server) = &mut self.server else { return };
+        let Ok(sampler) = &server.sampler else { return };
+        if !self.enforcer.wants_probe {
+            if server.probe.take().is_some() {
+                self.enforcer.forget(&self.table);
+            }
+        } else if server.probe.is_none() && server.unrefusable.is_none() {
+            match hooks.probe_statements(&symbols::executable(server.pid), &sampler.layout.probes) {
+                Ok(links) => server.probe = Some(links),
+                Err(error) => {
+                    warn!(gate, "statements cannot be refused: {error:#}");
+                    (server.unrefusable, server.retry_in) =
+                        (Some(format!("{error:#}")), RETRY_TICKS);
+                }
+            }
+        }
+    }
+
+    fn configure(&mut self, classes: &Arc<Classes>, throttles: &[Throttle]) {
+        if self
+            .configured
+            .as_ref()
+            .is_some_and(|it| Arc::ptr_eq(&it.0, classes) && it.1 == throttles)
+        {
+            return;
+        }
+        self.configured = Some((classes.clone(), throttles.into()));
+        if let Err(error) = self.labels.configure(classes, throttles, &self.table) {
+            warn!(gate = classes.config.name(), "{error:#}");
+        }
+    }
+}
+
+impl Server {
+    fn retry(&mut self, table: &SharedStatements, gate: &str) {
+        if let Some(left) = self.retry_in.checked_sub(1) {
+            self.retry_in = left;
+            return;
+        }
+        self.retry_in = u32::MAX;
+        self.unrefusable = privileges::lacking().ok().and_then(|mut lacking| {
+            let needed = lacking.find(|it| ["CAP_SYS_ADMIN", "CAP_KILL"].contains(&it.name))?;
+            Some(format!("the daemon lacks {}", needed.name))
+        });
+        let Err(before) = &self.sampler else { return };
+        match Layout::of(self.pid) {
+            Ok(layout) => {
+                layout.publish(&table.server);
+                self.sampler = Ok(Sampler::new(layout));
+            }
+            Err(error) => {
+                let why = format!("{error:#}");
+                if *before != why {
+                    info!(gate, "statements cannot be seen: {why}");
+                }
+                self.sampler = Err(why);
+                // One that is starting will be readable in a moment.
+                self.retry_in = self.failures.min(RETRY_TICKS);
+                self.failures += 1;
+            }
+        }
+    }
+}
