@@ -15,13 +15,10 @@ use super::{
     row::{Row, Target},
 };
 use draw::Drawn;
-use judge::{Judgement, Run, Verdict};
+use judge::{Judgement, MAX_PAIRS, Run, Verdict};
 
-/// A dozen ticks of the gate, and short enough for a hundred seeds in ten minutes.
-const SPAN: Duration = Duration::from_millis(1500);
-
-/// How often a seed that keeps missing is measured.
-const MAX_PAIRS: u32 = 7;
+/// Ten ticks of the gate, and short enough for a hundred seeds in ten minutes.
+const SPAN: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 #[group(id = "harm")]

@@ -48,7 +48,7 @@ const MIN_PER_SECOND: f64 = 2.0;
 
 /// Some runs are longer, for harm that takes seconds to build up.
 const LONG_RUN_SHARE: f64 = 0.1;
-const LONG_RUN_FACTOR: u32 = 3;
+const LONG_RUN_FACTOR: u32 = 4;
 
 /// Some draws of clients and load fit no mix. After so many tries, they too are drawn again.
 const MIX_TRIES: usize = 200;
@@ -333,12 +333,6 @@ impl Drawn {
             let services = Vec::from_iter((0..count).map(|index| {
                 Service::draw(&mut rng, load * shares[index] / total, load == 1.0 && index == 0)
             }));
-            let whole_seconds = services.iter().any(|it| it.client == Client::Pgbench);
-            let span = if whole_seconds {
-                Duration::from_secs_f64(span.as_secs_f64().ceil())
-            } else {
-                span
-            };
             let mut drawn = Self { services, span, load, seed };
             for _ in 0..MIX_TRIES {
                 drawn.services.iter_mut().for_each(|service| service.draw_mix(&mut rng));

@@ -18,8 +18,8 @@ const MAX_P99: f64 = 1.25;
 /// For a kind with a long statement, which may yield.
 const MAX_LONG_P99: f64 = 2.0;
 
-/// So many pairs that all miss, whichever of their runs are compared, leave no doubt.
-const CONVINCING_PAIRS: usize = 3;
+/// How often a seed that keeps missing is measured. Once most of these miss, so does their median.
+pub const MAX_PAIRS: u32 = 5;
 
 /// One side of a pair.
 pub struct Run {
@@ -92,7 +92,7 @@ pub struct Figure {
     without: f64,
     with: f64,
     verdict: Verdict,
-    beyond_doubt: bool,
+    decided: bool,
 }
 
 impl Figure {
@@ -101,7 +101,6 @@ impl Figure {
         let known = pairs.into_iter().filter(|(without, with)| !(without + with).is_nan());
         let (without, with): (Vec<_>, Vec<_>) = known.unzip();
         let worst_without = without.iter().copied().reduce(f64::max)?;
-        let best_with = with.iter().copied().reduce(f64::min)?;
         // Of logarithms, so that between a half and a double the median is 1.
         let logs = Vec::from_iter(with.iter().zip(&without).map(|(a, b)| (a / b).ln()));
         let ratio = median(&logs).exp();
@@ -112,9 +111,10 @@ impl Figure {
         } else {
             Verdict::Harm
         };
-        let beyond_doubt = with.len() >= CONVINCING_PAIRS && best_with > bound * worst_without;
+        let misses = logs.iter().filter(|&&log| log > bound.ln()).count();
+        let decided = 2 * misses > MAX_PAIRS as usize;
         let (without, with) = (median(&without), median(&with));
-        Some(Self { name, ratio, bound, without, with, verdict, beyond_doubt })
+        Some(Self { name, ratio, bound, without, with, verdict, decided })
     }
 }
 
@@ -150,7 +150,7 @@ impl Judgement {
         });
         Self {
             verdict: if refused > 0 { Verdict::Harm } else { verdict },
-            settled: refused > 0 || verdict == Verdict::Fine || figures().any(|it| it.beyond_doubt),
+            settled: refused > 0 || verdict == Verdict::Fine || figures().any(|it| it.decided),
             refused,
             throughput: 1.0 / time.ratio,
             worst: worst.unwrap_or(&time).clone(),
@@ -178,7 +178,7 @@ mod tests {
 
     fn judge(without: &[f64], with: &[f64]) -> Option<(Verdict, bool)> {
         let pairs = without.iter().copied().zip(with.iter().copied());
-        Figure::of(String::new(), MAX_P99, pairs).map(|it| (it.verdict, it.beyond_doubt))
+        Figure::of(String::new(), MAX_P99, pairs).map(|it| (it.verdict, it.decided))
     }
 
     #[test]
@@ -192,7 +192,7 @@ mod tests {
     }
 
     #[test]
-    fn harm_is_beyond_doubt_only_when_enough_pairs_agree() {
+    fn harm_is_decided_only_when_enough_pairs_agree() {
         assert_eq!(judge(&[10.0, 12.0], &[20.0; 2]), Some((Verdict::Harm, false)));
         assert_eq!(judge(&[10.0, 12.0, 11.0], &[20.0, 20.0, 11.0]), Some((Verdict::Harm, false)));
         assert_eq!(judge(&[10.0, 12.0, 11.0], &[20.0; 3]), Some((Verdict::Harm, true)));
