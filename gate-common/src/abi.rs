@@ -38,7 +38,8 @@ pub struct Handshake {
 }
 
 /// The head of an event in the ring, followed by the parked packet. Shorter events are told apart
-/// by their size: a [`Cancel`], an [`Origin`] that names a replica, and a word that only wakes.
+/// by their size: a [`Cancel`], a [`StreamEnd`], an [`Origin`] that names a replica, and a word
+/// that only wakes.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Parked {
@@ -59,12 +60,24 @@ pub enum Why {
     MayCancel,
     /// It is a SYN that cannot wait, in an overload.
     Refuse,
+    /// It may be the retry of a login that was refused under TLS.
+    PlaintextLogin,
 }
 
 impl Parked {
     pub fn why(&self) -> Why {
-        [Why::NoSlot, Why::MayCancel, Why::Refuse][usize::from(self.why).min(2)]
+        [Why::NoSlot, Why::MayCancel, Why::Refuse, Why::PlaintextLogin]
+            [usize::from(self.why).min(3)]
     }
+}
+
+/// A replica's connection is closing.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct StreamEnd {
+    pub origin: Origin,
+    /// Gives it a size of its own.
+    pub padding: u64,
 }
 
 /// A backend was told to cancel its statement while that was parked.

@@ -110,7 +110,7 @@ pub struct Record {
     pub syn_seq: Word,
     /// When the daemon last asked whether its backend sleeps.
     pub checked: Word,
-    kept_waiting: Word,
+    waited: Word,
 }
 
 const CLIENT: u64 = 1 << 32;
@@ -153,17 +153,22 @@ impl Record {
 
     /// Whether it was granted only after a wait that a client may not sit out.
     pub fn was_kept_waiting(&self) -> bool {
-        self.kept_waiting.get() != 0
+        self.waited() >= MIN_PATIENCE
+    }
+
+    /// How long it was parked.
+    pub fn waited(&self) -> Nanos {
+        Nanos(self.waited.get())
     }
 
     pub(crate) fn end_wait(&self, now: Nanos) {
-        self.kept_waiting.set((now.since(self.since()) >= MIN_PATIENCE).into());
+        self.waited.set(now.since(self.since()).0);
         self.restart(now);
     }
 
     pub(crate) fn clear(&self) {
         self.awaits.set(0);
-        self.kept_waiting.set(0);
+        self.waited.set(0);
     }
 
     pub(crate) fn restart(&self, now: Nanos) {

@@ -4,7 +4,7 @@
 use aya_ebpf::{macros::cgroup_sock, programs::SockContext};
 
 use crate::{
-    env::{Kernel, wake_daemon},
+    env::{Kernel, announce_if_stream_ends, wake_daemon},
     socket::{PASS, Socket},
 };
 
@@ -18,5 +18,7 @@ pub fn close(ctx: SockContext) -> i32 {
 fn release(ctx: &SockContext) -> Option<()> {
     // SAFETY: the context is the socket.
     let conn = unsafe { Socket::new(ctx.sock) }?.conn()?;
-    conn.close(&Kernel::get()?).then(wake_daemon)
+    let kernel = Kernel::get()?;
+    announce_if_stream_ends(conn, &kernel);
+    conn.close(&kernel).then(wake_daemon)
 }

@@ -7,8 +7,8 @@ use aya_ebpf::{
     helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns},
 };
 use gate_common::{
-    admit::Env, backend::Sender, conn::Conn, origin::Origin, stats::Stats, table::Table,
-    time::Nanos,
+    abi::StreamEnd, admit::Env, backend::Sender, conn::Conn, origin::Origin, stats::Stats,
+    table::Table, time::Nanos,
 };
 
 use crate::maps::{CGROUP, EVENTS, REWEIGH, TABLE, setting};
@@ -52,6 +52,13 @@ pub fn wake_daemon() {
 pub fn announce_if_replica(conn: &mut Conn, kernel: &Kernel) {
     if conn.is_due_as_replica(kernel) {
         let _ = EVENTS.output::<Origin>(conn.origin(kernel.0), BPF_RB_NO_WAKEUP.into());
+    }
+}
+
+pub fn announce_if_stream_ends(conn: &Conn, kernel: &Kernel) {
+    if conn.is_replica() {
+        let end = StreamEnd { origin: conn.origin(kernel.0), padding: 0 };
+        let _ = EVENTS.output::<StreamEnd>(end, BPF_RB_FORCE_WAKEUP.into());
     }
 }
 

@@ -12,7 +12,7 @@ use gate_common::{
 };
 
 use crate::{
-    env::{Kernel, announce_if_replica, wake_daemon},
+    env::{Kernel, announce_if_replica, announce_if_stream_ends, wake_daemon},
     maps::HANDSHAKES,
     origin,
     park::wait,
@@ -93,6 +93,7 @@ fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
     let (conn, kernel) = (socket.conn()?, Kernel::get()?);
     if hangs_up {
         conn.hang_up(segment, &kernel);
+        announce_if_stream_ends(conn, &kernel);
     }
     if segment.len == 0 {
         return None;

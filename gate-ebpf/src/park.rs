@@ -38,7 +38,9 @@ pub fn wait(
     let why = if can_wait { why } else { Why::Refuse };
     let (size, head) = (skb.size(), (origin, why));
     let parked = if !can_wait
-        && (fitness == Fitness::Signed || !admit::must_refuse(kernel, entry, origin))
+        && (fitness == Fitness::Signed
+            || !segment.is_syn()
+            || !admit::must_refuse(kernel, entry, origin))
     {
         Err(FailOpen::Unreplayable)
     } else if size <= 256 {

@@ -2,4 +2,4 @@ import os
 
 import redis
 
-assert redis.Redis(os.environ["SERVER"]).ping()
+assert redis.Redis(os.environ["SERVER"]).get("key") is None

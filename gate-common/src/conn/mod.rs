@@ -201,11 +201,15 @@ impl Conn {
 
     /// Whether the daemon should be told now that this is a replica's connection.
     pub fn is_due_as_replica(&mut self, env: &impl Env) -> bool {
-        if self.announce_at == Nanos(0) || env.now() < self.announce_at {
+        if !self.is_replica() || env.now() < self.announce_at {
             return false;
         }
         self.announce_at = Nanos(env.now().0 + ANNOUNCE_EVERY.0);
         true
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.announce_at != Nanos(0)
     }
 
     /// The client has sent a FIN or a reset.

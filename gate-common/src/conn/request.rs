@@ -32,6 +32,8 @@ pub enum Action {
     Admit,
     /// Park it in any case. It may cancel a request that is parked, and must follow that.
     Defer,
+    /// Park it in any case, for the daemon to look at.
+    CheckLogin,
 }
 
 impl Action {
@@ -39,6 +41,7 @@ impl Action {
     pub fn take_slot(self, entry: &Entry, origin: Origin, env: &impl Env) -> Result<(), Why> {
         match self {
             Self::Defer => Err(Why::MayCancel),
+            Self::CheckLogin => Err(Why::PlaintextLogin),
             Self::Admit => admit::take_slot(env, entry, origin).then_some(()).ok_or(Why::NoSlot),
             _ => entry.shift(State::Holding).then_some(()).ok_or(Why::NoSlot),
         }
@@ -82,10 +85,14 @@ impl Conn {
         if !self.turn.compare_exchange(turn, next as u64) || intent == Intent::Goodbye {
             return Action::Pass;
         }
-        if self.answers == 0 {
-            protocol.read_login(&mut self.reader, &request);
-        }
+        let is_plaintext_login =
+            self.answers == 0 && protocol.read_login(&mut self.reader, &request);
         self.begin_request(from_idle, tls::is_record(&request), env);
+        if is_plaintext_login && table.checks_logins(env.now()) {
+            self.release(env);
+            (self.lane, self.expected) = (Lane::Newcomers, segment.seq);
+            return Action::CheckLogin;
+        }
 
         if intent == Intent::MayCancel && from_idle && table.has_waiting_requests() {
             self.release(env);

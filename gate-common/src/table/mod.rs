@@ -65,6 +65,7 @@ pub struct Table {
     stance: Word,
     protocol: Word,
     declines_tls: Word,
+    checks_logins_until: Word,
     probe_resting: Word,
     small_only_until: Word,
     pacing: Word,
@@ -143,6 +144,15 @@ impl Table {
             2 => Stance::Observing,
             _ => Stance::ObservingOverload,
         }
+    }
+
+    /// Asks to be shown each plaintext login before the server is.
+    pub fn check_logins_until(&self, until: Nanos) {
+        self.checks_logins_until.set(until.0);
+    }
+
+    pub fn checks_logins(&self, now: Nanos) -> bool {
+        now.0 < self.checks_logins_until.get() && !self.declines_tls()
     }
 
     pub fn set_pacing(&self, pacing: Pacing) {

@@ -19,7 +19,10 @@ pub trait Wire {
     }
 
     /// Takes bytes that the client sent before it had logged in.
-    fn read_login(_reader: &mut Reader, _request: &Payload<impl Packet + ?Sized>) {}
+    /// True if they are a plaintext login that may be the retry of one that was refused under TLS.
+    fn read_login(_reader: &mut Reader, _request: &Payload<impl Packet + ?Sized>) -> bool {
+        false
+    }
 
     /// What a request is for. Under TLS there is no `request` to read, only its `len`.
     fn intent(_len: u32, _request: Option<&Payload<impl Packet + ?Sized>>) -> Intent {
@@ -80,7 +83,7 @@ macro_rules! protocols {
                 }
             }
 
-            pub fn read_login(self, reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) {
+            pub fn read_login(self, reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
                 match self {
                     $(Self::$protocol => <$wire>::read_login(reader, request)),*
                 }

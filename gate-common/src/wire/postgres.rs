@@ -56,10 +56,13 @@ impl Wire for Postgres {
         }
     }
 
-    fn read_login(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) {
-        if request.head().map(Opening::parse) == Some(Opening::SslRequest) {
+    fn read_login(reader: &mut Reader, request: &Payload<impl Packet + ?Sized>) -> bool {
+        let head = request.head();
+        if head.map(Opening::parse) == Some(Opening::SslRequest) {
             reader.0 = ASKED_FOR_TLS;
         }
+        // A StartupMessage: its length, and the protocol's major version.
+        matches!(head, Some([0, 0, _, _, 0, 3, _, _]))
     }
 
     /// A cancel needs no reading: the daemon sees the signal that it ends in.

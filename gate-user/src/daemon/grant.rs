@@ -239,6 +239,9 @@ impl Granter {
         let count = self.events.drain(BATCH, |event| match event {
             Event::Parked(head, bytes) => parked.push((head, Packet::parse(bytes))),
             Event::Cancel(cancel) => cancels.push(cancel),
+            Event::StreamEnd(end) => {
+                self.peers.refuser.replicas().lost(end.origin.client, now.instant)
+            }
             Event::Replica(origin) => {
                 self.peers.refuser.replicas().seen(origin.client, now.instant)
             }
@@ -272,12 +275,23 @@ impl Granter {
             return;
         };
         self.clients.note(origin, packet.client().ip());
-        let packet = if head.why() == Why::Refuse { packet.into_bare_syn() } else { packet };
+        let packet = match head.why() {
+            Why::Refuse => packet.into_bare_syn(),
+            Why::PlaintextLogin
+                if self.peers.refuser.cuts_off(origin, packet.payload(), now.instant) =>
+            {
+                packet.into_fin()
+            }
+            _ => packet,
+        };
         self.copies
             .insert(head.id, Kept { packet, interface: head.interface, class: origin.class });
         if head.why() == Why::Refuse {
             self.gate.turned_away(now.instant);
             return self.carry_out(head.id, Verdict::Shed, now);
+        }
+        if head.why() == Why::PlaintextLogin {
+            return self.carry_out(head.id, Verdict::Grant, now);
         }
         self.report.parked[lane as usize] += 1;
         self.report.class(origin.class).parked += 1;

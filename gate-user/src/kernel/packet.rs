@@ -75,6 +75,12 @@ impl Packet {
         Self { payload: Vec::new(), ..self }
     }
 
+    /// What the client would have sent, had it closed in place of sending this.
+    pub fn into_fin(mut self) -> Self {
+        self.tcp.fin = true;
+        Self { payload: Vec::new(), ..self }
+    }
+
     pub fn payload(&self) -> &[u8] {
         &self.payload
     }

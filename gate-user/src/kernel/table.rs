@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use gate_common::{
-    abi::{Cancel, Handshake, Parked},
+    abi::{Cancel, Handshake, Parked, StreamEnd},
     origin::Origin,
     record::RecordId,
     segment::{Tuple, mapped},
@@ -109,6 +109,7 @@ pub struct Events(pub(super) RingBuf<MapData>);
 pub enum Event<'e> {
     Parked(Parked, &'e [u8]),
     Replica(Origin),
+    StreamEnd(StreamEnd),
     Cancel(Cancel),
 }
 
@@ -124,6 +125,11 @@ impl Events {
             } else if event.len() == size_of::<Origin>() {
                 // SAFETY: likewise.
                 handle(Event::Replica(unsafe { event.as_ptr().cast::<Origin>().read_unaligned() }));
+            } else if event.len() == size_of::<StreamEnd>() {
+                // SAFETY: likewise.
+                handle(Event::StreamEnd(unsafe {
+                    event.as_ptr().cast::<StreamEnd>().read_unaligned()
+                }));
             } else if event.len() == size_of::<Cancel>() {
                 // SAFETY: likewise.
                 handle(Event::Cancel(unsafe { event.as_ptr().cast::<Cancel>().read_unaligned() }));

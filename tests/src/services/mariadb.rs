@@ -1,6 +1,10 @@
 //! A throw-away MariaDB, from Debian's binaries.
 
-use std::{path::Path, process::Command, sync::OnceLock};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    sync::OnceLock,
+};
 
 use anyhow::Result;
 
@@ -8,8 +12,9 @@ use crate::{
     Lab, libssl,
     place::{Place, give_to_server},
     postgres::PASSWORD,
-    process::Run,
+    process::{Process, Run},
     scope::Scope,
+    wait,
 };
 
 const SERVER: &str = "/usr/sbin/mariadbd";
@@ -93,5 +98,47 @@ impl Lab {
             .arg(if self.database.tls().is_some() { "--ssl" } else { "--skip-ssl" })
             .env("MYSQL_PWD", PASSWORD);
         command
+    }
+}
+
+/// A second server, on the clients' host.
+pub struct Replica {
+    pub server: Process,
+    place: Place,
+    data: PathBuf,
+}
+
+impl Replica {
+    pub fn client(&self) -> Command {
+        let mut command = self.place.command("mariadb");
+        command.args(["--no-defaults", "--user=root", "--socket=socket"]).current_dir(&self.data);
+        command
+    }
+}
+
+impl Lab {
+    /// Returns once it streams. It retries each second, where the default is a minute.
+    pub fn mariadb_replica(&self) -> Result<Replica> {
+        let (place, data) = (self.client.clone(), self.dir().join("mariadb-replica"));
+        Command::new("cp").arg("-a").arg(template(&place)?).arg(&data).run()?;
+        let mut command = place.unprivileged(SERVER)?;
+        command
+            .args(SETTINGS.split_whitespace())
+            .args(["--socket=socket", "--skip-networking", "--server-id=2", "--log-warnings=2"])
+            .arg(format!("--datadir={}", data.display()));
+        let mut replica =
+            Replica { server: Process::start(&mut command, self.dir())?, place, data };
+        replica.server.wait_for_log("ready for connections")?;
+        let follow = format!(
+            "--execute=CHANGE MASTER TO master_host='{}', master_user='{USER}',
+            master_password='{PASSWORD}', master_connect_retry=1; START SLAVE",
+            self.address.ip()
+        );
+        replica.client().arg(follow).run()?;
+        wait::until("the replica has events", || {
+            let status = replica.client().args(["-E", "--execute=SHOW SLAVE STATUS"]).run()?;
+            Ok(status.contains("Master_Log_File: binlog"))
+        })?;
+        Ok(replica)
     }
 }

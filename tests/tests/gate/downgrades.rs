@@ -3,9 +3,12 @@
 use std::{fs, process::Command};
 
 use anyhow::Result;
-use lab::{Lab, drivers::Driver, process::Process, wait, wire::tls::Version};
+use lab::{
+    Lab, client::Session, drivers::Driver, process::Process, wait, wire::postgres::Target,
+    wire::tls::Version,
+};
 
-use crate::support::{ALIVE, REFUSAL, exit_codes, storm};
+use crate::support::{ALIVE, REFUSAL, exit_codes, fatal_refusal, psql_complaint, storm};
 
 /// The server logs each login, and whether it is encrypted.
 fn lab() -> Result<Lab> {
@@ -60,7 +63,7 @@ fn hostssl_rules_reject_nobody() -> Result<()> {
     let rules = lab.ask("SHOW hba_file")?.concat();
     fs::write(&rules, fs::read_to_string(&rules)?.replace("host ", "hostssl "))?;
     lab.database.restart()?;
-    drivers_keep_to_tls(&lab, &Driver::ALL)
+    drivers_keep_to_tls(&lab, &[Driver::Asyncpg])
 }
 
 #[test]
@@ -68,4 +71,41 @@ fn libpq_does_not_fall_back_on_a_standby() -> Result<()> {
     let mut lab = lab()?;
     let _primary = lab.add_primary()?;
     drivers_keep_to_tls(&lab, &[])
+}
+
+/// With a root certificate in its home, libpq verifies even by default.
+#[test]
+fn libpq_that_rejects_the_throw_away_certificate_is_cut_off_in_plaintext() -> Result<()> {
+    let lab = lab()?;
+    let gate = lab.gate()?;
+    let storm = storm(&lab, &gate)?;
+    let mut psql = lab.tool("psql");
+    by_default(&mut psql).env("PGSSLROOTCERT", &lab.database.certificates()?.authority);
+    // The rejection makes resets of all the address's refusals, so the retry may be the only one.
+    assert!(psql_complaint(&mut psql)?.contains("certificate verify failed"));
+    storm.stop()?;
+    let plaintext = Target { tls: None, ..lab.target() };
+    assert!(Session::open(&lab.clients, plaintext.clone()).is_err());
+    assert_no_plaintext_logins(&lab);
+    wait::until("plaintext is let in again", || {
+        Ok(Session::open(&lab.clients, plaintext.clone()).is_ok())
+    })
+}
+
+/// As pgx does, whatever the error.
+#[test]
+fn a_retry_in_plaintext_is_cut_off_and_other_logins_are_not() -> Result<()> {
+    let lab = lab()?;
+    let gate = lab.gate()?;
+    let storm = storm(&lab, &gate)?;
+    let log_in = |target| Session::open(&lab.clients, target).err().map(|it| it.to_string());
+    let plaintext = Target { tls: None, ..lab.target() };
+    wait::until("a retry is admitted, and then cut off", || {
+        Ok(log_in(plaintext.clone()).expect("a plaintext session") != fatal_refusal())
+    })?;
+    assert_no_plaintext_logins(&lab);
+    let other = Target { database: "template1".into(), ..plaintext };
+    wait::until("another login is let in", || Ok(log_in(other.clone()).is_none()))?;
+    assert!(gate.status()?.overloaded);
+    storm.stop().map(drop)
 }

@@ -22,6 +22,7 @@ mod package;
 mod prometheus;
 mod protocol;
 mod replay;
+mod replicas;
 mod restarts;
 mod servers;
 mod statements;

@@ -10,7 +10,7 @@ use lab::{
     process::Process,
 };
 
-use super::{assert_some_refused, few_clients, gate_with_classes, psql};
+use super::{assert_some_refused, psql};
 use crate::support::{assert_all_answered, ms, storm};
 
 #[test]
@@ -46,22 +46,5 @@ fn a_local_client_has_the_valve_of_its_cgroup() -> Result<()> {
     }
     assert!(!storm.remaining().is_zero());
     assert_some_refused(&storm.stop()?.total());
-    Ok(())
-}
-
-#[test]
-fn a_replicas_address_is_not_shed_even_once_its_stream_has_ended() -> Result<()> {
-    let mut lab = Lab::start()?;
-    let (mut replica, mut other) = (lab.guest()?, lab.guest()?);
-    // Less important than the storm, so that being quiet does not save them.
-    let classes =
-        [replica.class("replica", "priority = 100"), other.class("other", "priority = 100")];
-    let gate = gate_with_classes(&lab, &classes)?;
-    let stream = lab.as_guest(&mut replica, Lab::receive_wal)?;
-    let _storm = storm(&lab, &gate)?;
-    drop(stream);
-    let [spared, shed] = [&mut replica, &mut other].map(|guest| few_clients(&mut lab, guest));
-    assert_some_refused(&shed.finish()?.total());
-    assert_all_answered(&spared.finish()?.total());
     Ok(())
 }

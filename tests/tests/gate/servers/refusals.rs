@@ -62,7 +62,7 @@ fn redis_gets_its_own_words() -> Result<()> {
     const MESSAGE: &str = "ERR max number of clients reached";
     let lab = Lab::serving(&[Kind::Redis], None)?;
     let mut cli = lab.redis_tool("redis-cli");
-    cli.args(["-e", "PING"]);
+    cli.args(["-e", "GET", "key"]);
     let python = drivers::python(&lab, "with_redis.py");
     let clients =
         &mut [(cli, &[MESSAGE][..]), (python, &["ConnectionError: max number of clients reached"])];

@@ -4,11 +4,15 @@ use std::sync::{
     Arc, Mutex,
     atomic::{AtomicI32, AtomicU64, Ordering::Relaxed},
 };
+use std::time::Instant;
 
-use gate_common::origin::{CLASSES, ClassId};
+use gate_common::origin::{CLASSES, ClassId, Origin};
 use tokio::sync::Notify;
 
-use super::{Certificate, Replicas};
+use super::{
+    Certificate, Replicas,
+    postgres::{Fallbacks, login_id},
+};
 
 #[derive(Clone)]
 pub struct RefuserHandle(pub(super) Arc<Common>);
@@ -17,6 +21,7 @@ pub(super) struct Common {
     pub gate_name: Mutex<String>,
     pub certificate: Mutex<Certificate>,
     pub server_pid: AtomicI32,
+    pub fallbacks: Mutex<Fallbacks>,
     pub replicas: Replicas,
     pub shed: [AtomicU64; CLASSES],
     pub resets: AtomicU64,
@@ -30,6 +35,7 @@ impl RefuserHandle {
             gate_name: Mutex::new(gate_name.into()),
             certificate: certificate.into(),
             server_pid: AtomicI32::default(),
+            fallbacks: Mutex::default(),
             replicas: Replicas::default(),
             shed: Default::default(),
             resets: AtomicU64::default(),
@@ -55,6 +61,16 @@ impl RefuserHandle {
 
     pub fn replicas(&self) -> &Replicas {
         &self.0.replicas
+    }
+
+    /// Whether a plaintext StartupMessage is the retry of a login that was refused under TLS. If so,
+    /// it counts as shed, and the caller must keep it from the server. The lock is held only briefly.
+    pub fn cuts_off(&self, origin: Origin, message: &[u8], now: Instant) -> bool {
+        let login = login_id(message);
+        let is_retry = self.0.fallbacks.lock().unwrap().is_retry(origin.client, login, now);
+        self.0.shed[origin.class.index()].fetch_add(is_retry.into(), Relaxed);
+        self.0.resets.fetch_add(is_retry.into(), Relaxed);
+        is_retry
     }
 
     pub fn shed(&self, class: ClassId) -> u64 {

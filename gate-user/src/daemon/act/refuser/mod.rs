@@ -3,6 +3,7 @@
 mod budget;
 mod handle;
 mod postgres;
+mod redis;
 mod replicas;
 mod tls;
 
@@ -12,13 +13,14 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use gate_common::{
+    origin::ClientId,
     record::State,
-    wire::{Refusal, tls::HANDSHAKE},
+    wire::{Protocol, Refusal, tls::HANDSHAKE},
 };
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::{
@@ -26,12 +28,13 @@ use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     sync::Semaphore,
     task::{LocalSet, spawn_local},
-    time::{sleep, timeout},
+    time::{sleep, sleep_until, timeout},
 };
 
-use self::{handle::Common, tls::Tls};
+use self::{handle::Common, replicas::Attempt, tls::Tls};
 pub use self::{handle::RefuserHandle, replicas::Replicas, tls::Certificate};
 use crate::kernel::{
+    clock::Now,
     privileges::{self, Urgency},
     table::{HandshakeMap, SharedTable},
     time_wait::TimeWait,
@@ -39,6 +42,8 @@ use crate::kernel::{
 
 /// Refused clients may stay silent, so both their number and their time are bounded.
 const MAX_CLIENTS: usize = 2048;
+/// With no more room than this, no refusal is held back.
+const MIN_SPARE_CLIENTS: usize = 256;
 const TO_SPEAK: Duration = Duration::from_secs(2);
 const TO_CLOSE_FIRST: Duration = Duration::from_millis(50);
 const TO_CLOSE: Duration = Duration::from_secs(1);
@@ -63,9 +68,12 @@ struct RefuserContext {
 }
 
 /// How a dialogue with a shed client ended.
+#[derive(Debug, PartialEq, Eq)]
 enum Outcome {
     /// It has been told of the overload.
     Told,
+    /// The same, and it is a replica of a kind that retries after this long.
+    ToldReplica(Duration),
     /// It cannot be told, and gets a reset.
     Untold,
     /// It wants this passed to the database.
@@ -153,43 +161,69 @@ impl RefuserContext {
         }
         self.table.stats(0).handshakes_completed.add(1);
         let handshake = self.handshakes.borrow().get(client, server);
+        let origin = handshake.map(|handshake| handshake.origin).unwrap_or_default();
+        let mut arrived = Instant::now();
         // Or the next connection from the client's port would be steered here too.
         if let Some(entry) = handshake.and_then(|handshake| self.table.find(handshake.id))
             && entry.state() == State::Steered
         {
+            let now = Now::read();
+            arrived =
+                now.instant - now.since(entry.record.since()) - entry.record.waited().duration();
             entry.shift(State::Free);
         }
 
         let permit = self.permits.try_acquire();
         let outcome = match permit {
-            Ok(_) => self.tell(&mut stream, client).await,
-            Err(_) => Outcome::Untold,
+            Ok(_) => self.tell(&mut stream, client, origin.client).await,
+            Err(_) => {
+                self.postgres_client(client, origin.client).goes_unheard();
+                Outcome::Untold
+            }
         };
         if let Outcome::Forward(cancel) = outcome {
             return timeout(TO_SPEAK, self.forward(&cancel, server)).await?;
         }
-        self.common.shed[handshake.map_or(0, |handshake| handshake.origin.class.index())]
-            .fetch_add(1, Relaxed);
-        if let Outcome::Told = outcome {
+        self.common.shed[origin.class.index()].fetch_add(1, Relaxed);
+        if let Outcome::ToldReplica(interval) = outcome {
+            let attempt = Attempt { arrived, told: Instant::now() };
+            self.common.replicas.refused(origin.client, attempt, interval);
+        }
+        if outcome != Outcome::Untold {
             return self.close(stream, client, server).await;
         }
         self.common.resets.fetch_add(1, Relaxed);
         reset(&stream)
     }
 
-    async fn tell(&self, stream: &mut TcpStream, client: SocketAddr) -> Outcome {
-        let message = match self.table.protocol().facts().refusal {
+    async fn tell(&self, stream: &mut TcpStream, client: SocketAddr, id: ClientId) -> Outcome {
+        let protocol = self.table.protocol();
+        let message = match protocol.facts().refusal {
             Refusal::Negotiated => {
-                return postgres::refuse(stream, client.ip().to_canonical(), self).await;
+                return self.postgres_client(client, id).refuse(stream).await;
             }
             Refusal::Reset => return Outcome::Untold,
-            Refusal::AtOnce(message) => message,
+            Refusal::AtOnce(message) => {
+                if let Some(until) = self.common.replicas.hold_until(id, Instant::now())
+                    && self.permits.available_permits() > MIN_SPARE_CLIENTS
+                {
+                    sleep_until(until.into()).await;
+                }
+                message
+            }
+            Refusal::InReply(message) if protocol == Protocol::Redis => {
+                return redis::refuse(stream, message).await;
+            }
             Refusal::InReply(message) => match timeout(TO_SPEAK, stream.read_u8()).await {
                 Ok(Ok(HANDSHAKE) | Err(_)) => return Outcome::Untold,
                 _ => message,
             },
         };
         stream.write_all(message).await.map_or(Outcome::Untold, |()| Outcome::Told)
+    }
+
+    fn postgres_client(&self, address: SocketAddr, id: ClientId) -> postgres::Client<'_> {
+        postgres::Client { address: address.ip().to_canonical(), id, context: self }
     }
 
     /// A CancelRequest is a new connection, and refusing it would keep the load up.

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rustls::{
-    ServerConfig,
+    ServerConfig, SignatureScheme,
     crypto::ring::kx_group,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{Acceptor, NoServerSessionStorage},
@@ -110,6 +110,13 @@ impl Tls {
     }
 }
 
+/// What a client's TLS comes from, going by its hello.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Library {
+    OpenSslOrJava,
+    Other,
+}
+
 /// Leave for one handshake.
 pub struct Turn<'t> {
     tls: &'t Tls,
@@ -129,12 +136,16 @@ impl Turn<'_> {
         self,
         stream: S,
         common: &Common,
-        dialogue: impl AsyncFnOnce(&mut TlsStream<S>) -> io::Result<T>,
+        dialogue: impl AsyncFnOnce(&mut TlsStream<S>, Library) -> io::Result<T>,
     ) -> Option<T> {
         let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await.ok()?;
+        let offers_ed448 =
+            hello.client_hello().signature_schemes().contains(&SignatureScheme::ED448);
+        let library = if offers_ed448 { Library::OpenSslOrJava } else { Library::Other };
         let Certificate { config, is_throw_away } = common.certificate.lock().unwrap().clone();
-        let result =
-            self.charged(async { dialogue(&mut hello.into_stream(config).await?).await }).await;
+        let result = self
+            .charged(async { dialogue(&mut hello.into_stream(config).await?, library).await })
+            .await;
         if is_throw_away {
             self.note(reception(&result), common);
         }

@@ -4,7 +4,11 @@
 //! follows authentication. It goes on to its next host only after `57P03`. But its `PQping` reports
 //! `57P03` as a server that is down, and on a primary that could start a failover.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use gate_common::wire::postgres::{REFUSAL, STANDBY_REFUSAL};
+
+use super::fallbacks::LoginId;
 
 /// The server sends this too before it finds that only reserved connections are left.
 const AUTHENTICATION_OK: &[u8] = b"R\0\0\0\x08\0\0\0\0";
@@ -28,6 +32,16 @@ impl Login {
 
     fn get(&self, wanted: &str) -> Option<&[u8]> {
         self.pairs().find(|(name, _)| *name == wanted.as_bytes()).map(|(_, value)| value)
+    }
+
+    /// pgx sends its parameters in another order each time.
+    pub fn id(&self) -> LoginId {
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        LoginId(self.pairs().fold(0, |id, pair| id ^ hasher.hash_one(pair)))
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.get("replication").is_some_and(|it| !matches!(it, b"false" | b"off" | b"no" | b"0"))
     }
 
     /// JDBC and asyncpg each have a spelling that libpq never uses.
