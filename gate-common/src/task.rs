@@ -11,8 +11,8 @@ use crate::{origin::ClassId, record::RecordId, stats::opaque, time::Nanos, word:
 pub const TASKS: usize = 1 << 15;
 
 /// A statement is long once it has had this much CPU time. That is more than a lookup takes, and
-/// about one turn on a CPU, which is as finely as the scheduler can be told anything.
-pub const QUANTUM: Nanos = Nanos::millis(5);
+/// just under one turn on a CPU at 250 Hz: any more would in effect be two turns.
+pub const QUANTUM: Nanos = Nanos::micros(3_500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
@@ -364,10 +364,10 @@ mod tests {
     fn short_statements_never_add_up_to_a_long_one() {
         let table = table(1);
         let task = table.tasks().enrol(7, Nanos(0));
-        assert!((0..5).all(|_| !work(task, 4, Pause::Sleep)));
+        assert!((0..5).all(|_| !work(task, 3, Pause::Sleep)));
         // A client that is back before its backend has gone to sleep.
-        assert!((0..5).all(|_| !work(task, 4, Pause::Preempted) && !task.ask(ClassId(0))));
-        assert_eq!(task.busy_when_short(), Nanos::millis(50));
+        assert!((0..5).all(|_| !work(task, 3, Pause::Preempted) && !task.ask(ClassId(0))));
+        assert_eq!(task.busy_when_short(), Nanos::millis(40));
     }
 
     #[test]

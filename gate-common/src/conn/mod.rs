@@ -72,6 +72,8 @@ pub struct Conn {
     settled: bool,
     /// Closed, or settled in a protocol that tells nothing more. Its segments are only counted.
     opaque: bool,
+    /// Its transactions since one went through the line.
+    run: u8,
     /// The table's, when its class was last looked up.
     class_epoch: u16,
 

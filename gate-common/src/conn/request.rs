@@ -17,6 +17,9 @@ use crate::{
 /// A session that has been idle for this long is no part of a convoy, whose members come straight
 /// back. It would gain nothing by waiting among them.
 const RESTED: Nanos = Nanos::millis(10);
+/// In a convoy, a session waits once for so many transactions. That saves grants, and keeps its
+/// backend's caches warm. Longer runs would add to the others' wait.
+const RUN: u8 = 3;
 /// A retransmission that comes this soon after the grant may only have overtaken the replay.
 const REPLAY_TAKES: Nanos = Nanos::millis(5);
 
@@ -152,7 +155,8 @@ impl Conn {
             (Lane::Requests, Action::Admit)
         } else if begun && pacing == Pacing::Transactions {
             let has_rested = env.now().since(self.idle_since) > RESTED;
-            (Lane::Requests, if has_rested { Action::Count } else { Action::Admit })
+            self.run = if self.run + 1 < RUN { self.run + 1 } else { 0 };
+            (Lane::Requests, if has_rested || self.run > 0 { Action::Count } else { Action::Admit })
         } else {
             return Action::Pass;
         };

@@ -194,7 +194,11 @@ fn under_a_trial_only_what_follows_a_prompt_bare_begin_is_parked() {
     for (rest, status, expected) in [
         (0, Status::Idle, Action::Pass),
         (0, Status::InTransaction, Action::Pass),
+        (0, Status::Begun, Action::Count),
+        (0, Status::Begun, Action::Count),
         (0, Status::Begun, Action::Admit),
+        (0, Status::Begun, Action::Count),
+        (0, Status::Begun, Action::Count),
         (20, Status::Begun, Action::Count),
     ] {
         session.pass_time(Nanos::millis(rest));

@@ -18,7 +18,7 @@ use super::{
     codel::{Codel, RESERVE},
     elastic::Bucket,
     lease::Leases,
-    limit::{Law, Usage},
+    limit::{Aim, Law, Usage},
     overload::Overload,
     signal::Threads,
     trial::{Trial, Work},
@@ -156,8 +156,12 @@ impl<T> Gate<T> {
             waiting: newcomers_wait || requests_wait,
             over_limit: newcomers.holders.max(requests.holders) > self.plan.limit + 1,
         };
-        let pacing_pays = self.trial.is_parking() && self.policy.mode == Mode::Enforce;
-        self.law.update(usage, self.overload.state() != State::Calm || pacing_pays);
+        let aim = match self.overload.state() {
+            State::Surge | State::Overload => Aim::Tight,
+            _ if self.trial.is_parking() && self.policy.mode == Mode::Enforce => Aim::Convoy,
+            _ => Aim::Loose,
+        };
+        self.law.update(usage, aim);
         self.replan(now)
     }
 

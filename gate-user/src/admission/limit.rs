@@ -12,6 +12,9 @@ const LOOSE: f64 = 32.0;
 /// The runnable tasks beyond one per CPU that are wanted when waiting does pay: one to take over
 /// while a slot changes hands, for most of the time. More would only make answers later.
 const SPARE: f64 = 0.75;
+/// Per CPU: those that are wanted in a convoy. Its transactions leave their CPUs at each statement,
+/// and grants are cheaper in batches.
+const CONVOY: f64 = 3.0;
 /// The least and the most that one step scales the limit by.
 const MAX_CUT: f64 = 0.5;
 const MAX_RAISE: f64 = 8.0;
@@ -23,6 +26,17 @@ const MAX_TICKS_PER_STEP: u32 = 10;
 const RETURN: f64 = 0.125;
 /// Half of what a lane has records for.
 const CEILING: f64 = 8192.0;
+
+/// Why anybody is made to wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Aim {
+    /// Only so that a storm's onset finds the database with a crowd that it can still serve.
+    Loose,
+    /// So that fewer transactions queue for each other's locks.
+    Convoy,
+    /// So that answers are as prompt as they can be while the CPUs are full.
+    Tight,
+}
 
 /// How the limit was used during a tick.
 #[derive(Clone, Copy, Debug)]
@@ -44,8 +58,7 @@ pub struct Usage {
 #[derive(Debug)]
 pub struct Law {
     limit: f64,
-    /// Waiting pays, so the limit is as low as keeps the CPUs full.
-    tight: bool,
+    aim: Aim,
     /// How long each holder lately slept.
     sleep: Duration,
     step: Step,
@@ -67,8 +80,8 @@ struct Step {
 impl Law {
     pub fn new(cpus: f64) -> Self {
         Self {
-            limit: floor(cpus, false),
-            tight: false,
+            limit: floor(cpus, Aim::Loose),
+            aim: Aim::Loose,
             sleep: Duration::ZERO,
             step: Step::default(),
         }
@@ -83,14 +96,14 @@ impl Law {
         self.sleep.mul_f64(SPACING / self.limit)
     }
 
-    pub fn update(&mut self, usage: Usage, tight: bool) {
-        let floor = floor(usage.cpus, tight);
-        let next = if std::mem::replace(&mut self.tight, tight) != tight {
+    pub fn update(&mut self, usage: Usage, aim: Aim) {
+        let floor = floor(usage.cpus, aim);
+        let next = if std::mem::replace(&mut self.aim, aim) != aim {
             self.sleep = Duration::ZERO;
             floor
         } else if !usage.waiting {
             self.limit + (floor - self.limit) * RETURN
-        } else if tight && usage.over_limit {
+        } else if aim == Aim::Tight && usage.over_limit {
             self.limit
         } else {
             let Some(factor) = self.factor(usage) else { return };
@@ -101,7 +114,7 @@ impl Law {
 
     /// None until the last step has had its effect, and the slots have turned over.
     fn factor(&mut self, usage: Usage) -> Option<f64> {
-        let step = &mut self.step;
+        let (step, is_tight) = (&mut self.step, self.aim == Aim::Tight);
         if step.settling + super::TICK <= self.sleep {
             step.settling += super::TICK;
             return None;
@@ -112,19 +125,23 @@ impl Law {
         step.holders += f64::from(usage.holders);
         step.lapsed += f64::from(usage.lapsed);
         step.turnover += usage.turnover;
-        if self.tight && (step.turnover as f64) < self.limit && step.ticks < MAX_TICKS_PER_STEP {
+        if is_tight && (step.turnover as f64) < self.limit && step.ticks < MAX_TICKS_PER_STEP {
             return None;
         }
         let [runnable, busy, holders, lapsed] =
             [step.runnable, step.busy, step.holders, step.lapsed]
                 .map(|sum| sum / f64::from(step.ticks));
         let asleep = (holders - runnable).max(0.0);
-        if self.tight {
+        if is_tight {
             let asleep_in_all = (super::TICK * step.ticks).mul_f64(asleep);
             self.sleep = asleep_in_all.div_f64((step.turnover as f64).max(holders).max(1.0));
         }
-        // Sleepers wake by chance, so there is room for a standard deviation of them.
-        let own = if self.tight { usage.cpus + SPARE + asleep.sqrt() } else { LOOSE * usage.cpus };
+        let own = match self.aim {
+            Aim::Loose => LOOSE * usage.cpus,
+            Aim::Convoy => CONVOY * usage.cpus,
+            // Sleepers wake by chance, so there is room for a standard deviation of them.
+            Aim::Tight => usage.cpus + SPARE + asleep.sqrt(),
+        };
         // Beside busy tasks that need no slot, the holders may be as many, or they would starve.
         let wanted = own.max(2.0 * (runnable - holders - lapsed));
         let factor = (wanted + asleep / busy.max(f64::EPSILON)) / (runnable + asleep);
@@ -132,6 +149,10 @@ impl Law {
     }
 }
 
-fn floor(cpus: f64, tight: bool) -> f64 {
-    if tight { cpus.ceil() + 1.0 } else { AT_REST * cpus.max(1.0) }
+fn floor(cpus: f64, aim: Aim) -> f64 {
+    match aim {
+        Aim::Loose => AT_REST * cpus.max(1.0),
+        Aim::Convoy => CONVOY * cpus.max(1.0),
+        Aim::Tight => cpus.ceil() + 1.0,
+    }
 }

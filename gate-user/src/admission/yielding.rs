@@ -9,10 +9,12 @@ use super::{policy::Priority, signal::Load};
 /// A tier counts for at least this many tasks. Those behind it keep a share even at the instant
 /// when one of its statements runs, and they may hold a lock that it needs.
 const MIN_TASKS: f64 = 0.15;
+/// The least that the scheduler allows: nice 19 against 0.
+const MIN_WEIGHT: f64 = 15.0 / 1024.0;
 /// The weight of one tick in a tier's number of tasks.
 const SMOOTHING: f64 = 0.3;
 /// Ticks for which a tier is expected back, and for which congestion is.
-const TIER_MEMORY: u32 = 100;
+const MEMORY: u32 = 100;
 const CONGESTION_MEMORY: u32 = 10;
 /// Nobody yields while greedy neighbours have had more than this share of the CPUs, over some two
 /// seconds. They would take whatever the database gave up.
@@ -31,11 +33,20 @@ impl Tier {
     pub const LAST: Self = Self { priority: Priority::LEAST, long: true };
 }
 
-/// Who wanted the CPUs during a tick, as mean numbers of runnable tasks.
+/// The runnable tasks of one priority.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    /// The mean number, over the tick, of those whose statements ended short.
+    pub short: f64,
+    /// At its end: those within their quantum, whether they will end so or not, and those past it.
+    pub fresh: f64,
+    pub long: f64,
+}
+
+/// Who wanted the CPUs during a tick.
 #[derive(Clone, Debug, Default)]
 pub struct Contenders {
-    /// A long statement's first quantum is in no tier: it gains nothing when others yield.
-    pub tiers: BTreeMap<Tier, f64>,
+    pub priorities: BTreeMap<Priority, Demand>,
     /// The server's own processes, which never yield.
     pub own: f64,
     /// The CPUs that were taken by outsiders who wanted more, where weights count against them.
@@ -59,24 +70,45 @@ impl Weights {
 
 #[derive(Debug, Default)]
 pub struct Yielding {
-    /// Each tier's smoothed number of tasks, and the ticks for which it is still expected.
-    tiers: BTreeMap<Tier, (f64, u32)>,
+    priorities: BTreeMap<Priority, Recent>,
     own: f64,
     neighbours: f64,
     congested_for: u32,
 }
 
+#[derive(Debug, Default)]
+struct Recent {
+    mean: Demand,
+    long_now: f64,
+    /// The ticks for which its statements, and short ones among them, are still expected.
+    expected_for: u32,
+    short_expected_for: u32,
+}
+
+impl Recent {
+    fn update(&mut self, seen: Option<&Demand>) {
+        let now = seen.copied().unwrap_or_default();
+        let smooth = |mean: &mut f64, now: f64| *mean += (now - *mean) * SMOOTHING;
+        smooth(&mut self.mean.short, now.short);
+        smooth(&mut self.mean.fresh, now.fresh);
+        smooth(&mut self.mean.long, now.long);
+        let renew = |ticks: u32, is_seen| if is_seen { MEMORY } else { ticks.saturating_sub(1) };
+        self.expected_for = renew(self.expected_for, seen.is_some());
+        self.short_expected_for = renew(self.short_expected_for, now.short > 0.0);
+        self.long_now = now.long;
+    }
+
+    fn fresh(&self) -> f64 {
+        self.mean.fresh.max(self.mean.short)
+    }
+}
+
 impl Yielding {
     pub fn update(&mut self, seen: &Contenders, load: &Load) -> Weights {
-        for &tier in seen.tiers.keys() {
-            self.tiers.entry(tier).or_default().1 = TIER_MEMORY;
-        }
-        self.tiers.retain(|tier, (tasks, ticks_left)| {
-            let now = seen.tiers.get(tier).copied().unwrap_or_default();
-            // Long statements are counted and not timed, so there is no noise to smooth.
-            *tasks += (now - *tasks) * if tier.long { 1.0 } else { SMOOTHING };
-            *ticks_left -= 1;
-            *ticks_left > 0
+        seen.priorities.keys().for_each(|&it| _ = self.priorities.entry(it).or_default());
+        self.priorities.retain(|priority, recent| {
+            recent.update(seen.priorities.get(priority));
+            recent.expected_for > 0
         });
         self.own += (seen.own - self.own) * SMOOTHING;
         self.neighbours += (seen.neighbours / load.cpus - self.neighbours) * NEIGHBOUR_SMOOTHING;
@@ -85,16 +117,40 @@ impl Yielding {
             if is_congested { CONGESTION_MEMORY } else { self.congested_for.saturating_sub(1) };
 
         let greedy = self.neighbours.max(seen.neighbours / load.cpus / 2.0) > MAX_NEIGHBOURS;
-        if self.congested_for == 0 || greedy || self.tiers.len() < 2 {
-            return Weights::default();
+        let somebody_gains = self.priorities.len() > 1
+            || self.priorities.values().any(|recent| recent.short_expected_for > 0);
+        if self.congested_for > 0 && somebody_gains && !greedy {
+            self.weigh()
+        } else {
+            Weights::default()
         }
-        let (mut weight, mut ahead) = (1.0, None);
-        let weights = self.tiers.iter().map(|(&tier, &(tasks, _))| {
-            let tasks = tasks.max(if tier.long { 1.0 } else { MIN_TASKS });
-            weight = ahead.map_or(1.0, |ahead: f64| f64::min(weight, ahead / tasks));
-            ahead = Some(weight * tasks + if ahead.is_none() { self.own } else { 0.0 });
-            (tier, weight)
-        });
-        Weights(weights.collect())
+    }
+
+    fn weigh(&self) -> Weights {
+        let mut behind: f64 = self.priorities.values().map(|it| it.fresh() + it.long_now).sum();
+        let (mut weights, mut ceiling) = (BTreeMap::new(), 1.0_f64);
+        // What all of a priority's tasks may weigh: as much as those before them, and the server's own.
+        let (mut budget, mut own) = (f64::INFINITY, self.own);
+        for (&priority, recent) in &self.priorities {
+            let (fresh, long) = (recent.fresh(), recent.long_now.max(1.0));
+            behind -= fresh + recent.long_now;
+            let of_short = ceiling.min(budget / fresh.max(MIN_TASKS));
+            let for_long = if recent.short_expected_for > 0 {
+                // Those in their first quantum have a part of the long statements' share already.
+                let starting = fresh - recent.mean.short;
+                (of_short * (recent.mean.short - starting) + own).max(of_short * MIN_TASKS)
+            } else {
+                budget
+            };
+            // Less important tasks can be lowered only so far, and must not end up ahead.
+            let of_long = of_short.min(for_long.max(behind * MIN_WEIGHT) / long);
+            weights.extend(
+                [(false, of_short), (true, of_long)]
+                    .map(|(long, it)| (Tier { priority, long }, it)),
+            );
+            budget = (of_short * fresh + of_long * recent.mean.long + own).max(of_long * MIN_TASKS);
+            (ceiling, own) = (of_long, 0.0);
+        }
+        Weights(weights)
     }
 }

@@ -55,6 +55,8 @@ const ROUND: Duration = Duration::from_millis(5);
 const SHEDDING_ROUND: Duration = Duration::from_millis(10);
 /// Requests' slots turn over in less than a millisecond, so a sleeper among them is missed sooner.
 const PACING_ROUND: Duration = Duration::from_millis(2);
+/// Some fifty times what a sweep spends on a record, so that a full table cannot take the CPU.
+const SWEEP_PAUSE_PER_RECORD: Duration = Duration::from_micros(2);
 /// With no reading for this long the watch thread is stuck. The gate must not go on deciding on its
 /// last word, so the heartbeat stops.
 const BLIND_AFTER: Duration = Duration::from_secs(2);
@@ -83,6 +85,7 @@ pub struct Granter {
     replayer: Replayer,
     last_reading: Option<Instant>,
     next_round: Instant,
+    next_sweep: Instant,
     report: Report,
 }
 
@@ -104,6 +107,7 @@ impl Granter {
             copies: Copies::default(),
             cancels: Cancels::default(),
             next_round: now.instant,
+            next_sweep: now.instant,
             last_reading: None,
             ring_was_readable: false,
             state,
@@ -171,7 +175,10 @@ impl Granter {
         }
         if let Ok((reading, roster)) = self.peers.readings.try_recv() {
             self.tick(reading, roster, now);
-        } else if !self.copies.is_empty() {
+        } else if !self.copies.is_empty() && now.instant >= self.next_sweep {
+            let counts = Lane::ALL.map(|lane| self.state.table.slots(lane).count());
+            let records: u32 = counts.iter().map(|count| count.holders + count.waiters).sum();
+            self.next_sweep = now.instant + SWEEP_PAUSE_PER_RECORD * records;
             self.sweep(now);
         }
         if !self.gate.plan().is_enforcing() {

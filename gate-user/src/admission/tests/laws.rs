@@ -9,7 +9,7 @@ use super::{cases, load};
 use crate::admission::{
     Policy, Probing, Queue, Valve, Waiter,
     codel::{Backlog, Codel, RESERVE},
-    limit::{Law, Usage},
+    limit::{Aim, Law, Usage},
     queue::MAX_VALVES,
 };
 
@@ -50,14 +50,14 @@ proptest! {
         let mut law = Law::new(cpus);
         let (floor, rest) = (cpus.ceil() as u32 + 1, law.limit());
         for (runnable, holders, waiting, tight) in past {
-            law.update(usage(cpus, runnable, holders, waiting), tight);
+            law.update(usage(cpus, runnable, holders, waiting), if tight { Aim::Tight } else { Aim::Loose });
             prop_assert!(law.limit() >= floor);
         }
         for _ in 0..20 {
-            law.update(usage(cpus, law.limit().into(), law.limit(), true), true);
+            law.update(usage(cpus, law.limit().into(), law.limit(), true), Aim::Tight);
         }
         prop_assert_eq!(law.limit(), floor);
-        law.update(usage(cpus, 0.0, 0, false), false);
+        law.update(usage(cpus, 0.0, 0, false), Aim::Loose);
         prop_assert_eq!(law.limit(), rest);
     }
 }

@@ -174,13 +174,12 @@ impl Roster {
                 seen.own += sighting.busy.div_duration_f64(elapsed);
                 continue;
             };
-            if tier.long && task.activity() != Activity::Asleep {
-                *seen.tiers.entry(tier).or_default() += 1.0;
+            let demand = seen.priorities.entry(tier.priority).or_default();
+            if task.activity() != Activity::Asleep {
+                *(if tier.long { &mut demand.long } else { &mut demand.fresh }) += 1.0;
             }
-            if !sighting.busy_when_short.is_zero() && self.role(sighting.pid) == Some(Role::Backend)
-            {
-                *seen.tiers.entry(Tier { long: false, ..tier }).or_default() +=
-                    sighting.busy_when_short.div_duration_f64(elapsed);
+            if self.role(sighting.pid) == Some(Role::Backend) {
+                demand.short += sighting.busy_when_short.div_duration_f64(elapsed);
             }
         }
         seen

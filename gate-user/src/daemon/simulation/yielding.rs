@@ -66,7 +66,7 @@ proptest! {
 
     #[test]
     fn those_that_yield_keep_about_half_of_their_speed(
-        short in (1..20usize, 0..20u64, 1..4u64),
+        short in (1..20usize, 0..20u64, 1..3u64),
         long in (1..16usize, 10..60u64),
         own_tasks in 0..2u32,
     ) {
