@@ -50,6 +50,9 @@ const MIN_PER_SECOND: f64 = 2.0;
 const LONG_RUN_SHARE: f64 = 0.1;
 const LONG_RUN_FACTOR: u32 = 4;
 
+/// The gate does most at saturation, and the shortest run would be over before that shows.
+const SATURATED_RUN_FACTOR: u32 = 2;
+
 /// Some draws of clients and load fit no mix. After so many tries, they too are drawn again.
 const MIX_TRIES: usize = 200;
 
@@ -323,7 +326,7 @@ pub struct Drawn {
 impl Drawn {
     pub fn new(seed: u64, span: Duration) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let span = if rng.f64() < LONG_RUN_SHARE { LONG_RUN_FACTOR * span } else { span };
+        let long_run = rng.f64() < LONG_RUN_SHARE;
         loop {
             let load = pick(&mut rng, [0.3, 0.5, 0.7, 0.9, 1.0, 1.0]);
             let count = pick(&mut rng, [1, 2, 2, 3]);
@@ -333,6 +336,11 @@ impl Drawn {
             let services = Vec::from_iter((0..count).map(|index| {
                 Service::draw(&mut rng, load * shares[index] / total, load == 1.0 && index == 0)
             }));
+            let span = match (long_run, load == 1.0) {
+                (true, _) => LONG_RUN_FACTOR * span,
+                (false, true) => SATURATED_RUN_FACTOR * span,
+                (false, false) => span,
+            };
             let mut drawn = Self { services, span, load, seed };
             for _ in 0..MIX_TRIES {
                 drawn.services.iter_mut().for_each(|service| service.draw_mix(&mut rng));
