@@ -54,6 +54,7 @@ pub struct Report {
     pub unacknowledged: usize,
     pub logins: usize,
     pub refused: usize,
+    pub statements_refused: usize,
     pub logins_cut_short: usize,
     pub ended_by_restart: usize,
     /// By the daemons' own counts.
@@ -254,6 +255,7 @@ impl Soak {
         report.acknowledged = books.ledger.acknowledged();
         report.unacknowledged = books.ledger.sent() - report.acknowledged;
         (report.logins, report.refused) = (books.logins, books.refused);
+        report.statements_refused = books.statements_refused;
         report.logins_cut_short = books.logins_cut_short;
         report.ended_by_restart = books.ended_by_restart;
         report.violations.clone_from(&books.violations);

@@ -67,6 +67,7 @@ fn print(report: &Report) {
         ("transfers not acknowledged", report.unacknowledged),
         ("logins", report.logins),
         ("logins refused", report.refused),
+        ("statements refused", report.statements_refused),
         ("logins cut short by a fault", report.logins_cut_short),
         ("connections ended by the database's restart", report.ended_by_restart),
         ("faults while statements yielded", report.faults_with_yielders),

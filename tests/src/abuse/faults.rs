@@ -14,6 +14,9 @@ use crate::{
     wait,
 };
 
+/// In each spell of refusals.
+const MIN_REFUSED: usize = 100;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     Kill,
@@ -24,10 +27,11 @@ pub enum Fault {
     Set,
     PacketLoss,
     DatabaseRestart,
+    Refusals,
 }
 
 impl Fault {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Kill,
         Self::Terminate,
         Self::Freeze,
@@ -36,6 +40,7 @@ impl Fault {
         Self::Set,
         Self::PacketLoss,
         Self::DatabaseRestart,
+        Self::Refusals,
     ];
 
     pub fn ends_the_daemon(self) -> bool {
@@ -52,6 +57,7 @@ impl Fault {
             Self::Set => "changes by `set`",
             Self::PacketLoss => "spells of packet loss",
             Self::DatabaseRestart => "restarts of the database",
+            Self::Refusals => "spells of refusing statements",
         }
     }
 }
@@ -68,6 +74,7 @@ impl Soak {
             Fault::Set => self.set(),
             Fault::PacketLoss => shared.disruptions.during(|| self.lose_packets()),
             Fault::DatabaseRestart => shared.database_restarts.during(|| self.restart_database()),
+            Fault::Refusals => shared.refusals.during(|| self.refuse_statements()),
         }
     }
 
@@ -143,6 +150,20 @@ impl Soak {
             host.clear_rules()?;
         }
         Ok(())
+    }
+
+    /// The tellers are a saturated pool. In the midst of it, the daemon freezes or packets are lost.
+    fn refuse_statements(&mut self) -> Result<()> {
+        let shared = self.traffic.shared.clone();
+        let before = shared.books().statements_refused;
+        self.gate.command("set")?.args(["refuse=statements", "limit=auto"]).run()?;
+        wait::until("statements are refused", || {
+            Ok(shared.books().statements_refused >= before + MIN_REFUSED)
+        })?;
+        let also = if self.rng.bool() { Fault::Freeze } else { Fault::PacketLoss };
+        self.inflict(also)?;
+        self.gate.command("set")?.arg("refuse=connections").run()?;
+        wait::until("the probe is detached", || Ok(!self.status()?.statements.probing))
     }
 
     fn restart_database(&mut self) -> Result<()> {

@@ -6,6 +6,7 @@ struct Entry {
     /// As the database must have it.
     row: String,
     acknowledged: bool,
+    refused: bool,
 }
 
 #[derive(Default)]
@@ -17,6 +18,7 @@ pub struct Ledger {
 pub enum Discrepancy {
     Lost(u64),
     Doubled(u64),
+    StoredThoughRefused(u64),
     /// The row that the database has, which nobody sent.
     Altered(String),
 }
@@ -24,11 +26,15 @@ pub enum Discrepancy {
 impl Ledger {
     /// `row` begins with `id` and a `|`.
     pub fn sending(&mut self, id: u64, row: String) {
-        self.entries.insert(id, Entry { row, acknowledged: false });
+        self.entries.insert(id, Entry { row, acknowledged: false, refused: false });
     }
 
     pub fn acknowledge(&mut self, id: u64) {
         self.entries.get_mut(&id).expect("it was sent").acknowledged = true;
+    }
+
+    pub fn refuse(&mut self, id: u64) {
+        self.entries.get_mut(&id).expect("it was sent").refused = true;
     }
 
     pub fn sent(&self) -> usize {
@@ -47,6 +53,9 @@ impl Ledger {
             match id.filter(|id| self.entries.get(id).is_some_and(|entry| entry.row == *row)) {
                 None => discrepancies.push(Discrepancy::Altered(row.clone())),
                 Some(id) if !found.insert(id) => discrepancies.push(Discrepancy::Doubled(id)),
+                Some(id) if self.entries[&id].refused => {
+                    discrepancies.push(Discrepancy::StoredThoughRefused(id))
+                }
                 Some(_) => {}
             }
         }
@@ -74,6 +83,15 @@ mod tests {
         assert_eq!(audit(&["2|b", "1|a"]), []);
         assert_eq!(audit(&["1|a"]), []);
         assert_eq!(audit(&["2|b"]), [Lost(1)]);
+    }
+
+    #[test]
+    fn what_was_refused_must_be_missing() {
+        let mut ledger = Ledger::default();
+        ledger.sending(1, "1|a".into());
+        ledger.refuse(1);
+        assert_eq!(ledger.audit(&[]), []);
+        assert_eq!(ledger.audit(&["1|a".into()]), [StoredThoughRefused(1)]);
     }
 
     #[test]

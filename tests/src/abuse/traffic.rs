@@ -36,6 +36,8 @@ const CALM: Duration = Duration::from_millis(100);
 const STORMY: Duration = Duration::from_millis(5);
 /// For a login. Nobody is shed until some give up.
 const PATIENCE: Duration = Duration::from_millis(700);
+/// A teller's pause after a statement has been refused.
+const BACK_OFF: Duration = Duration::from_millis(20);
 /// Bounds the backlog that a storm leaves while the daemon is away.
 const MOST_VISITORS: usize = 200;
 /// Long enough for a starved machine, and for TCP to back off several times.
@@ -65,6 +67,7 @@ pub struct Books {
     pub ledger: Ledger,
     pub logins: usize,
     pub refused: usize,
+    pub statements_refused: usize,
     pub logins_cut_short: usize,
     pub ended_by_restart: usize,
     pub violations: Vec<String>,
@@ -76,6 +79,8 @@ pub struct Shared {
     /// These excuse a failed login too: it may have been the refuser's, which dies with the daemon
     /// and does not wait long for a lost packet.
     pub disruptions: Epoch,
+    /// The only excuse for a statement that fails.
+    pub refusals: Epoch,
     pub storm: AtomicBool,
     books: Mutex<Books>,
     transfers: Transfers,
@@ -101,6 +106,7 @@ impl Traffic {
         let shared = Arc::new(Shared {
             database_restarts: Epoch::default(),
             disruptions: Epoch::default(),
+            refusals: Epoch::default(),
             storm: AtomicBool::new(false),
             books: Mutex::default(),
             transfers: Transfers::prepare(lab, seed)?,
@@ -178,8 +184,18 @@ impl Shared {
     async fn transfer(&self, link: &mut Link) -> io::Result<()> {
         let Transfer { id, row, exchanges } = self.transfers.get(self.next_id.fetch_add(1, SeqCst));
         self.books().ledger.sending(id, row);
+        let may_be_refused = self.refusals.watch();
         for exchange in exchanges {
-            if link.ask(&exchange.sql).await? != exchange.rows {
+            let rows = match link.ask(&exchange.sql).await {
+                Err(error) if ServerError::inside(&error).is_some_and(ServerError::is_cancel) => {
+                    self.books().statement_refused(id, may_be_refused());
+                    link.ask("ROLLBACK").await?;
+                    sleep(BACK_OFF).await;
+                    return Ok(());
+                }
+                reply => reply?,
+            };
+            if rows != exchange.rows {
                 self.books().violations.push(format!("transfer {id} got a wrong reply"));
             }
         }
@@ -196,6 +212,14 @@ impl Books {
             self.logins_cut_short += 1;
         } else {
             self.violations.push(format!("a login failed with no fault about: {error}"));
+        }
+    }
+
+    fn statement_refused(&mut self, id: u64, excused: bool) {
+        self.ledger.refuse(id);
+        self.statements_refused += 1;
+        if !excused {
+            self.violations.push(format!("transfer {id} was refused, with refusals off"));
         }
     }
 

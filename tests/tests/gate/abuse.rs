@@ -12,5 +12,6 @@ fn every_fault_and_no_violation() -> Result<()> {
     assert!(report.violations.is_empty(), "{report:#?}");
     assert_eq!(Vec::from_iter(report.faults.into_keys()), Fault::ALL);
     assert!(report.acknowledged > 0 && report.refused > 0 && report.ended_by_restart > 0);
+    assert!(report.statements_refused > 0);
     Ok(())
 }
