@@ -106,6 +106,12 @@ impl Task {
         Nanos(self.busy_when_short.get())
     }
 
+    /// Grows by the time that it waits for a CPU. The CPU time of a task that is older than the gate
+    /// would make that negative, so it does not start at zero.
+    pub fn waited(&self, now: Nanos) -> Nanos {
+        Nanos((1 << 62) + self.busy(now).0 - self.cpu(now).0)
+    }
+
     pub fn is_long(&self) -> bool {
         self.has(LONG)
     }

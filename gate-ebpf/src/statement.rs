@@ -12,6 +12,8 @@ use aya_ebpf::{
     programs::ProbeContext,
 };
 use gate_common::{
+    admit::Env,
+    backend::Sender,
     origin::Match,
     shape::{Hash, MAX_LENGTH, Scanner},
     statements::{BACKENDS, Clock, NAME_LENGTH, Request, StatementTable, application_rule},
@@ -20,7 +22,7 @@ use gate_common::{
 };
 
 use crate::{
-    env::{in_database, sender},
+    env::{Kernel, in_database, sender},
     stack,
 };
 
@@ -59,6 +61,12 @@ fn now() -> Nanos {
     Nanos(unsafe { bpf_ktime_get_ns() })
 }
 
+fn clock() -> Option<Clock> {
+    let (kernel, Sender { pid, cpu }, now) = (Kernel::get()?, sender(), now());
+    let waited = kernel.table().tasks().get(pid).map(|task| task.waited(now));
+    Some(Clock { now, cpu, waited: waited.unwrap_or_default() })
+}
+
 fn cancel() {
     // SAFETY: the helper takes only a number.
     unsafe { bpf_send_signal_thread(SIGINT) };
@@ -88,7 +96,7 @@ fn judge(ctx: &ProbeContext) -> Option<()> {
     let place = place(table)?;
     let backend = &table.backends.at(place).value;
     let (state, text) = (ctx.arg::<u32>(0)?, ctx.arg::<u64>(1)?);
-    let clock = Clock { now: now(), cpu: sender().cpu };
+    let clock = clock()?;
     if text == 0 {
         table.rest(backend, state, clock);
         return Some(());

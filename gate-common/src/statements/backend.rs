@@ -45,4 +45,6 @@ pub struct Backend {
     pub(super) key: Word,
     /// Its CPU time as of the last charge.
     pub(super) cpu: Word,
+    /// Its time spent waiting for a CPU, as of its last report. Zero before the first.
+    pub(super) waited: Word,
 }

@@ -19,8 +19,9 @@ const HEAVY_TRANSACTION: u64 = 1 << 3;
 #[derive(Clone, Copy)]
 pub struct Clock {
     pub now: Nanos,
-    /// The backend's CPU time.
+    /// The backend's totals: on a CPU, and waiting for one.
     pub cpu: Nanos,
+    pub waited: Nanos,
 }
 
 /// A statement, as a backend reports it at a Query, a Parse, a Bind or an Execute.
@@ -45,6 +46,8 @@ impl StatementTable {
             // A Bind may miss its cancel, so the Execute gets one too.
             return flags & ADMITTED != 0 || self.is_stale(clock.now);
         }
+        let before = backend.waited.get();
+        let waited = if before == 0 { Nanos(0) } else { clock.waited.since(Nanos(before)) };
         self.end(backend, clock);
         backend.running.set(request.state.into());
         backend.shape.set(request.shape.0.into());
@@ -56,7 +59,7 @@ impl StatementTable {
         }
         // The next rows of a cursor come from an Execute with the same text.
         let is_under_way = flags & HEAVY_TRANSACTION != 0 || is_same && flags & WAS_ADMITTED != 0;
-        let admitted = self.judge(backend, request, is_under_way);
+        let admitted = self.judge(backend, request, is_under_way, waited);
         if !admitted {
             backend.flags.set(REFUSED);
         }
@@ -94,7 +97,13 @@ impl StatementTable {
         (class.class(), throttles)
     }
 
-    fn judge(&self, backend: &Backend, request: &Request, is_under_way: bool) -> bool {
+    fn judge(
+        &self,
+        backend: &Backend,
+        request: &Request,
+        is_under_way: bool,
+        waited: Nanos,
+    ) -> bool {
         let (class, throttles) = self.sort(Label::unpack(backend.label.get()), request);
         let place = self.place_of_key(Hash(backend.client.get()), class, request);
         let key = place.map(|place| self.key_at(place));
@@ -103,7 +112,7 @@ impl StatementTable {
         self.count(claims, Word::add);
         let limit = if is_under_way { 0 } else { limit };
         let admitted = !self.is_throttled(throttles)
-            && key.is_none_or(|key| self.has_room(key, request.shape, limit));
+            && key.is_none_or(|key| self.has_room(key, request.shape, limit, waited));
         if admitted {
             self.hand(backend, claims);
             backend.key.set(place.map_or(0, |place| place as u64 + 1));
@@ -125,25 +134,25 @@ impl StatementTable {
         })
     }
 
-    fn has_room(&self, key: &Key, shape: ShapeId, limit: u64) -> bool {
+    fn has_room(&self, key: &Key, shape: ShapeId, limit: u64, waited: Nanos) -> bool {
         key.last_shape.set(u64::from(shape.0) + 1);
         key.offered.add(1);
-        let has_room = limit == 0 || self.heavy.get() <= limit;
+        let max_wait = key.max_wait_nanos.get();
+        let is_in_time = max_wait == 0 || waited.0 <= max_wait;
+        let has_room = limit == 0 || self.heavy.get() <= limit && is_in_time;
         if !has_room {
             key.refused.add(1);
         }
         has_room
     }
 
-    /// A client that is unknown may be in any class, and a read of the catalogs shares no key, so
-    /// neither is refused for what others do.
+    /// Neither a read of the catalogs nor a client that is still unknown counts with any rest, so
+    /// they are not refused for what others do.
     pub fn place_of_key(&self, client: Hash, class: ClassId, request: &Request) -> Option<usize> {
         let place = |shape| self.keys.place_of(key_id(client, request.application, class, shape));
-        if client == Hash(0) {
-            return None;
-        }
         place(Some(request.shape)).or_else(|| {
-            (request.kind != Kind::Catalog).then(|| place(None).unwrap_or(KEYS + class.index()))
+            (client != Hash(0) && request.kind != Kind::Catalog)
+                .then(|| place(None).unwrap_or(KEYS + class.index()))
         })
     }
 
@@ -152,6 +161,7 @@ impl StatementTable {
         self.hand(backend, Claims::default());
         let used = clock.cpu.since(Nanos(backend.cpu.get()));
         backend.cpu.set(clock.cpu.0);
+        backend.waited.set(clock.waited.0);
         let was_running = backend.flags.get() & ADMITTED != 0;
         if was_running && clock.now.since(Nanos(backend.started.get())) > OLD_AFTER {
             backend.key.set(0);

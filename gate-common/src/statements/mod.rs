@@ -74,6 +74,9 @@ pub struct Globals {
 pub struct Key {
     /// Zero unless the key is heavy. Then it is refused while this many heavy statements run.
     pub limit: Word,
+    /// If not zero, it is also refused after waiting this long for a CPU. Short statements run
+    /// one after another, so their queue stands before the probe and not behind it.
+    pub max_wait_nanos: Word,
     pub offered: Word,
     pub refused: Word,
     /// Those that ran to their end before they were old, and their CPU time.

@@ -4,7 +4,7 @@ use crate::{origin::Match, shape::Kind};
 const RUNNING: u32 = 2;
 const IDLE: u32 = RUNNING - 1;
 const IN_TRANSACTION: u32 = RUNNING + 1;
-const NOW: Clock = Clock { now: Nanos::millis(5000), cpu: Nanos(0) };
+const NOW: Clock = Clock { now: Nanos::millis(5000), cpu: Nanos(0), waited: Nanos(1) };
 const CLIENT: Hash = Hash(7);
 
 /// The default class's rest is heavy, with room for one.
@@ -69,6 +69,17 @@ fn light_keys_catalogs_strangers_and_the_exempt_pass_and_so_does_all_without_a_h
     assert!(table.admit(&table.backends.at(table.enrol(5, 1).unwrap()).value, &read(1), NOW));
     assert!(!table.admit(known(&table, 6), &read(1), NOW));
     assert!(table.admit(known(&table, 7), &read(1), Clock { now: Nanos::millis(5401), ..NOW }));
+}
+
+#[test]
+fn a_heavy_statement_that_has_queued_for_a_cpu_is_refused_though_none_runs() {
+    let table = table();
+    let (backend, after) = (known(&table, 1), |ms| Clock { waited: Nanos::millis(ms), ..NOW });
+    table.rests[0].max_wait_nanos.set(Nanos::millis(3).0);
+    for (total, is_admitted) in [(100, true), (104, false), (106, true)] {
+        assert_eq!(table.admit(backend, &read(1), after(total)), is_admitted, "{total}");
+        table.rest(backend, IDLE, after(total));
+    }
 }
 
 #[test]

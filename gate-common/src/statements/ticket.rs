@@ -123,5 +123,6 @@ impl StatementTable {
         backend.started.set(0);
         backend.flags.set(0);
         backend.key.set(0);
+        backend.waited.set(0);
     }
 }

@@ -73,6 +73,10 @@ impl Classes {
         self.iter().find(|class| class.id == id).unwrap_or(Self::default_class())
     }
 
+    pub fn may_refuse_statements(&self) -> bool {
+        self.iter().any(|class| self.refuses_statements(class.id))
+    }
+
     pub fn refuses_statements(&self, id: ClassId) -> bool {
         let class = self.ids.iter().position(|&it| it == id).map(|at| &self.config.classes[at]);
         let refuse = class.map_or(self.config.refuse(), |class| self.config.refuse_in(class));

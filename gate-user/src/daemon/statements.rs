@@ -1,6 +1,9 @@
 //! One gate's work on PostgreSQL's statements, each tick: look, act, and keep the probe as needed.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
 
 use gate_common::time::Nanos;
 use tracing::{info, warn};
@@ -45,6 +48,8 @@ struct Server {
     /// Why it cannot be probed.
     unrefusable: Option<String>,
     probe: Option<Links>,
+    /// The kernel takes a third of a second over that, which is too long to miss ticks for.
+    detaching: Option<JoinHandle<()>>,
     retry_in: u32,
     failures: u32,
 }
@@ -62,6 +67,7 @@ impl Statements {
             sampler: Err("the scheduler is not traced from the host".into()),
             unrefusable: None,
             probe: None,
+            detaching: None,
             failures: 0,
             retry_in: if sees_tasks { 0 } else { u32::MAX },
         });
@@ -109,23 +115,35 @@ impl Statements {
         }
     }
 
-    /// Attaches or detaches the probe, either of which can take tens of milliseconds.
-    pub fn settle_probe(&mut self, hooks: &mut Hooks, gate: &str) {
+    /// Attaches or detaches the probe.
+    pub fn settle_probe(&mut self, hooks: &mut Hooks, classes: &Classes) {
         let Some(server) = &mut self.server else { return };
-        let Ok(sampler) = &server.sampler else { return };
-        if !self.enforcer.wants_probe {
-            if server.probe.take().is_some() {
-                self.enforcer.forget(&self.table);
-            }
-        } else if server.probe.is_none() && server.unrefusable.is_none() {
-            match hooks.probe_statements(&symbols::executable(server.pid), &sampler.layout.probes) {
-                Ok(links) => server.probe = Some(links),
-                Err(error) => {
-                    warn!(gate, "statements cannot be refused: {error:#}");
-                    (server.unrefusable, server.retry_in) =
-                        (Some(format!("{error:#}")), RETRY_TICKS);
-                }
-            }
+        if server.detaching.take_if(|thread| thread.is_finished()).is_some() {
+            self.enforcer.forget(&self.table);
+        }
+        if let Some(links) = server.probe.take_if(|_| !self.enforcer.wants_probe) {
+            self.table.beat(Nanos(0));
+            // Without a thread, the links go at once, and the next detach tidies up.
+            server.detaching = thread::Builder::new().spawn(|| drop(links)).ok();
+        }
+        let (Ok(sampler), None, None, None) =
+            (&server.sampler, &server.probe, &server.detaching, &server.unrefusable)
+        else {
+            return;
+        };
+        let probes = &sampler.layout.probes;
+        let result = if self.enforcer.wants_probe {
+            let links = hooks.probe_statements(&symbols::executable(server.pid), probes);
+            links.map(|links| server.probe = Some(links))
+        } else if classes.may_refuse_statements() {
+            // Loading takes 30 ms, which an overload has not to spare.
+            probes.iter().try_for_each(|(program, _)| hooks.load_probe(program))
+        } else {
+            Ok(())
+        };
+        if let Err(error) = result {
+            warn!(gate = classes.config.name(), "statements cannot be refused: {error:#}");
+            (server.unrefusable, server.retry_in) = (Some(format!("{error:#}")), RETRY_TICKS);
         }
     }
 

@@ -111,7 +111,7 @@ impl Watcher {
             let load = self.report();
             let capped = self.parts.elastic.tick(&self.classes, &load);
             self.log_once(capped);
-            self.parts.statements.settle_probe(&mut self.parts.hooks, self.classes.config.name());
+            self.parts.statements.settle_probe(&mut self.parts.hooks, &self.classes);
             if let Some(at) = &mut self.attachment {
                 at.probe.tick(&load, &self.state, &mut self.parts.hooks);
             }

@@ -179,6 +179,15 @@ impl Hooks {
         Ok(links)
     }
 
+    /// Loads a uprobe's program, unless it is loaded already.
+    pub fn load_probe(&mut self, name: &str) -> Result<()> {
+        let program: &mut UProbe = self.program(name)?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(|error| refused(name, error))?;
+        }
+        Ok(())
+    }
+
     fn probe(
         &mut self,
         name: &str,
@@ -186,10 +195,7 @@ impl Hooks {
         point: UProbeAttachLocation,
         links: &mut Links,
     ) -> Result<()> {
-        let program: &mut UProbe = self.program(name)?.try_into()?;
-        if program.fd().is_err() {
-            program.load().map_err(|error| refused(name, error))?;
-        }
+        self.load_probe(name)?;
         attach!(links, self.program(name)?, UProbe, point, file, UProbeScope::AllProcesses);
         Ok(())
     }

@@ -61,7 +61,7 @@ impl Demand {
             stuck.absent = if running.is_empty() { stuck.absent + elapsed } else { Duration::ZERO };
             self.stuck.take_if(|stuck| stuck.finished >= PROOF || stuck.absent > FORGIVEN_AFTER);
         }
-        if running.iter().any(|it| (old..old + elapsed).contains(&it.age)) {
+        if running.iter().any(|it| it.is_abandoned || (old..old + elapsed).contains(&it.age)) {
             self.blame();
         }
 
@@ -78,13 +78,18 @@ impl Demand {
         self.cpus = least.max(self.offered / self.seconds * self.cost.unwrap_or(0.0));
     }
 
-    /// One of its statements has been cancelled, or has grown old.
+    /// One of its statements has been cancelled or abandoned, or has grown old.
     pub fn blame(&mut self) {
         self.stuck = Some(Stuck::default());
     }
 
     pub fn is_stuck(&self) -> bool {
         self.stuck.is_some()
+    }
+
+    /// None if it is not known.
+    pub fn cost(&self) -> Option<Duration> {
+        self.cost.filter(|_| !self.is_stuck()).map(Duration::from_secs_f64)
     }
 
     pub fn cpus(&self) -> f64 {

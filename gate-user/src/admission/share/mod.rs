@@ -15,6 +15,8 @@ use std::{
     time::Duration,
 };
 
+use gate_common::statements::OLD_AFTER;
+
 use self::{
     demand::Demand,
     heavy::Candidate,
@@ -42,9 +44,17 @@ const OVERLOADED: f64 = 0.95;
 /// Beside heavy keys, another must stand out for this many ticks. When refusals begin, the
 /// backlog of the innocent comes in at once, and must not count against them.
 const CONFIRM_TICKS: u32 = 6;
-/// Up to this many budgets may well be gone in a moment, so only what is that old is cancelled.
+/// Up to this many budgets may well be gone in a moment. They are cancelled only if none has
+/// finished for this long, and only at that age.
 const FLOOD: f64 = 2.0;
+const FLOW: Duration = Duration::from_millis(600);
 const MIN_SURPLUS_AGE: Duration = Duration::from_millis(150);
+/// A statement that costs less than this is seldom interrupted, so few are ever running at once.
+/// It may wait for a CPU for so many times its cost, and no longer than that. The pool's
+/// connections must turn over as fast as requests come, or the queue just moves to the application.
+const SHORT: Duration = Duration::from_millis(8);
+const WAIT_PER_COST: f64 = 1.25;
+const MAX_WAIT: Duration = Duration::from_millis(4);
 /// When no heavy statement has started for this long, one more may, to find out if there is a cure.
 const TRIAL_AFTER: Duration = Duration::from_millis(400);
 /// The probe stays for this long after its last work.
@@ -65,6 +75,8 @@ pub struct Statement {
     /// Its backend and parallel workers that want a CPU.
     pub tasks: u32,
     pub is_cancellable: bool,
+    /// Its client has hung up.
+    pub is_abandoned: bool,
 }
 
 /// A key, and its counts since the last tick.
@@ -96,11 +108,19 @@ pub struct Observation<'o> {
     pub usage: &'o [Usage],
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limit {
+    /// A statement is refused while so many heavy ones run.
+    pub running: u32,
+    /// And if it has waited this long for a CPU, unless that is zero.
+    pub max_wait: Duration,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub wants_probe: bool,
-    /// Each heavy key is refused while so many heavy statements run.
-    pub limits: HashMap<KeyId, u32>,
+    /// Of the heavy keys.
+    pub limits: HashMap<KeyId, Limit>,
     /// By PID.
     pub cancels: Vec<u32>,
 }
@@ -126,6 +146,8 @@ struct Episode {
     /// A factor on the budget.
     widening: f64,
     since_start: Duration,
+    /// What is left of the time in which heavy statements count as getting done.
+    flow: Duration,
 }
 
 impl Sharer {
@@ -136,7 +158,16 @@ impl Sharer {
         if f64::from(seen.long) > budget {
             self.rest = Duration::ZERO;
         }
-        let finding = self.onset.update(seen.runnable.into(), budget);
+        // On full CPUs, statements also queue for locks whose holders are waiting for a CPU.
+        let is_held_up = |it: &&Statement| it.tasks == 0 && it.age < OLD_AFTER.duration();
+        let held_up = seen.statements.iter().filter(is_held_up).count() as f64;
+        let held_up = if seen.mean_runnable > FLOOD * budget { held_up } else { 0.0 };
+        let finding = self.onset.update(f64::from(seen.runnable) + held_up, budget);
+        // Clients that give up on a queue leave no doubt, and no time to lose.
+        let is_futile = f64::from(seen.runnable) > FLOOD * budget
+            && seen.statements.iter().any(|it| it.is_abandoned && it.tasks > 0);
+        let finding =
+            if is_futile && self.episode.is_none() { Finding::Overloaded } else { finding };
         let finding = if self.rest.is_zero() { finding } else { Finding::Calm };
         self.measure(seen, finding == Finding::Overloaded, budget);
         if self.episode.is_none() && finding >= Finding::Suspicious {
@@ -195,18 +226,20 @@ impl Sharer {
         let parallelism = f64::from(tasks.max(1)) / running.len().max(1) as f64;
         let limit = (budget * episode.widening / parallelism).round().max(1.0);
 
+        let is_flowing = heavy.values().any(|it| it.finished > 0);
+        episode.flow = if is_flowing { FLOW } else { episode.flow.saturating_sub(seen.elapsed) };
         running.sort_by_key(|it| (it.is_cancellable, priority(it), Reverse(it.age)));
         let is_flooded = running.len() as f64 > FLOOD * limit;
         let surplus = running.iter().skip(limit as usize);
         let doomed: Vec<_> = surplus
-            .filter(|it| it.is_cancellable && (is_flooded || it.age >= MIN_SURPLUS_AGE))
+            .filter(|it| it.is_cancellable)
+            .filter(|it| is_flooded || episode.flow.is_zero() && it.age >= MIN_SURPLUS_AGE)
             .collect();
         for key in doomed.iter().filter(|it| it.age >= MIN_SURPLUS_AGE).filter_map(|it| it.key) {
             self.demands.entry(key).and_modify(Demand::blame);
         }
 
         // A trial's place stays open for as long as statements finish in it.
-        let is_flowing = heavy.values().any(|it| it.finished > 0);
         let has_started = heavy.values().any(|it| it.offered > it.refused);
         let is_stalled = running.iter().filter(|it| it.age >= TRIAL_AFTER).count() as f64 >= limit;
         episode.since_start += seen.elapsed;
@@ -215,11 +248,18 @@ impl Sharer {
         }
         let trial = f64::from(episode.since_start >= TRIAL_AFTER - MIN_SURPLUS_AGE);
         let limit_of = |usage: &Usage| {
-            if usage.priority == first { limit + trial } else { (limit * LESSER_SHARE).ceil() }
+            let is_first = usage.priority == first;
+            let running = if is_first { limit + trial } else { (limit * LESSER_SHARE).ceil() };
+            let short = self.demands[&usage.key].cost().filter(|&cost| cost < SHORT);
+            let wait = short.map(|cost| cost.mul_f64(WAIT_PER_COST).min(MAX_WAIT));
+            Limit {
+                running: running as u32,
+                max_wait: wait.unwrap_or_default().mul_f64(episode.widening),
+            }
         };
         Some(Plan {
             wants_probe: true,
-            limits: heavy.iter().map(|(&key, usage)| (key, limit_of(usage) as u32)).collect(),
+            limits: heavy.iter().map(|(&key, usage)| (key, limit_of(usage))).collect(),
             cancels: doomed.iter().map(|it| it.pid).collect(),
         })
     }

@@ -5,17 +5,17 @@
 
 use std::collections::VecDeque;
 
-/// Lengths are counted beyond the budget. Chance never keeps a queue this long for so many ticks.
+/// Lengths are counted beyond the budget. Chance never keeps a queue this long.
 const VAST: f64 = 45.0;
-const VAST_TICKS: usize = 3;
+/// No verdict comes sooner. None may come much later where the queue is long: once the wait for a
+/// pool reaches its clients' timeout, they hang up on every connection in it.
+const MIN_TICKS: usize = 3;
 /// A queue stands still or climbs if it falls by no more than this part, or by one.
 const JITTER: f64 = 0.06;
-/// It must stand still for this many ticks, or climb for that many. Both leave just enough time
-/// to act within a second.
-const STILL_TICKS: usize = 5;
-const CLIMB_TICKS: usize = 8;
-/// Its lengths must add up to this over those ticks, so a short one has to stand for longer.
-const MIN_AREA: f64 = 60.0;
+/// The lengths of one that stands still must add up to this, so a short one must stand for longer.
+const STILL_AREA: f64 = 66.0;
+/// One that climbs must do so for so many ticks, in which its lengths add up to so much.
+const CLIMBS: [(usize, f64); 2] = [(MIN_TICKS, 100.0), (8, 60.0)];
 /// A queue that is less steady must keep this part of its peak, and this length, for so many ticks.
 const LASTING_PART: f64 = 0.7;
 const LASTING: f64 = 6.0;
@@ -45,7 +45,8 @@ impl Onset {
     pub fn update(&mut self, runnable: f64, budget: f64) -> Finding {
         self.lengths.truncate(LASTING_TICKS - 1);
         self.lengths.push_front(runnable - budget);
-        self.record = (self.record * RECORD_FADE).max(runnable - budget);
+        // One tick's spike sets no record.
+        self.record = (self.record * RECORD_FADE).max(self.range(2).0);
         let jitter = (JITTER * runnable).max(1.0);
         if self.is_overloaded(0, jitter) {
             Finding::Overloaded
@@ -68,16 +69,18 @@ impl Onset {
         if now <= 0.0 {
             return false;
         }
-        let is_vast = self.range(VAST_TICKS - early).0 >= VAST;
+        let is_vast = self.range(MIN_TICKS - early).0 >= VAST;
         let (low, high) = self.range(LASTING_TICKS - early);
         let is_lasting = low >= LASTING && low >= LASTING_PART * high;
 
-        let (low, high) = self.range(STILL_TICKS.max((MIN_AREA / now) as usize) - early);
+        let (low, high) = self.range(MIN_TICKS.max((STILL_AREA / now) as usize) - early);
         let stands_still = low > 0.0 && high - low <= jitter;
-        let climb = Vec::from_iter(self.lengths.iter().take(CLIMB_TICKS - early));
-        let climbs = self.range(CLIMB_TICKS - early).0 > 0.0
-            && climb.iter().enumerate().all(|(ago, &&it)| self.range(ago + 1).0 + jitter >= it)
-            && climb.into_iter().sum::<f64>() + early as f64 * now >= MIN_AREA;
+        let climbs = CLIMBS.into_iter().any(|(ticks, area)| {
+            let climb = self.lengths.iter().take(ticks - early);
+            self.range(ticks - early).0 > 0.0
+                && climb.clone().zip(1..).all(|(&it, since)| self.range(since).0 + jitter >= it)
+                && climb.sum::<f64>() + early as f64 * now >= area
+        });
         is_vast || is_lasting || (stands_still || climbs) && now + jitter >= self.record
     }
 }

@@ -94,8 +94,9 @@ fn simulate(streams: &[Stream], pool: usize, cpus: f64, seconds: f64, seed: u64)
                 continue;
             }
             usage.offered += 1;
-            if limit.is_some_and(|&it| jobs.iter().filter(|it| it.is_heavy).count() >= it as usize)
-            {
+            if limit.is_some_and(|limit| {
+                jobs.iter().filter(|it| it.is_heavy).count() >= limit.running as usize
+            }) {
                 usage.refused += 1;
                 run.requests.push((stream, arrived, now, Fate::Refused));
             } else {
@@ -134,6 +135,7 @@ fn simulate(streams: &[Stream], pool: usize, cpus: f64, seconds: f64, seed: u64)
             cpu: span(job.used),
             tasks: tasks(job),
             is_cancellable: !streams[job.stream].writes,
+            is_abandoned: false,
         }));
         let counted = std::mem::replace(&mut usage, fresh()).into_values();
         let elapsed = STEP * STEPS_PER_TICK as f64;

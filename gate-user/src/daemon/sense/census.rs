@@ -99,9 +99,12 @@ impl Roster {
         self.table.tasks().get(pid)
     }
 
-    /// How many tasks want a CPU now, and how many of those are in long statements.
+    /// How many tasks want a CPU now, but for the server's own, and how many of those are in long statements.
     pub fn runnable(&self) -> (u32, u32) {
-        let runnable = self.tasks().filter(|(_, task)| task.activity() != Activity::Asleep);
+        let runnable = self.tasks().filter(|(_, task)| {
+            task.activity() != Activity::Asleep
+                && Role::from_word(task.role.get()) != Some(Role::Own)
+        });
         runnable.fold((0, 0), |(all, long), (_, task)| (all + 1, long + u32::from(task.is_long())))
     }
 

@@ -10,11 +10,12 @@ use gate_common::{
     origin::ClassId,
     shape::{Hash, Kind, ShapeId},
     statements::{KEYS, Key, StatementTable, key_id},
+    time::Nanos,
 };
 
 use crate::{
     activity::{Cause, Client, Refusals, Shape},
-    admission::share::{KeyId, Usage},
+    admission::share::{KeyId, Limit, Usage},
     daemon::{classes::Classes, sense::sampler::Observed},
     kernel::table::Mark,
 };
@@ -27,6 +28,9 @@ const MIN_SIGHTINGS: u32 = 3;
 const MIN_CPU: Duration = Duration::from_millis(50);
 /// Sightings are counted for this many ticks, and a key is kept for as many after its last use.
 const MEMORY_TICKS: u32 = 20;
+
+/// The login of a backend that the daemon has not seen yet.
+const STRANGER: Hash = Hash(0);
 
 #[derive(Default)]
 pub struct Keys {
@@ -158,7 +162,7 @@ impl Keys {
         table: &StatementTable,
         refusals: &mut Vec<Refusals>,
     ) -> Vec<Usage> {
-        let usage = self.listed.iter_mut().map(|(&key, listed)| {
+        let usage = self.listed.iter_mut().filter_map(|(&key, listed)| {
             let totals = totals(table.key_at(listed.place));
             let [offered, refused, finished, cpu] =
                 [0, 1, 2, 3].map(|at| listed.marks[at].advance(totals[at]));
@@ -173,20 +177,48 @@ impl Keys {
             }));
             let priority = classes.get(listed.class).priority;
             let is_refusable = classes.refuses_statements(listed.class);
+            listed.owner.as_ref().is_none_or(|owner| owner.login != STRANGER).then_some(())?;
             let (is_catalog, cpu) = (listed.is_catalog, Duration::from_nanos(cpu));
-            Usage { key, priority, is_refusable, is_catalog, offered, refused, finished, cpu }
+            Some(Usage { key, priority, is_refusable, is_catalog, offered, refused, finished, cpu })
         });
         usage.collect()
     }
 
     /// Sets every key's limit, and forgets those that are out of use.
-    pub fn limit(&mut self, limits: &HashMap<KeyId, u32>, table: &StatementTable) {
+    pub fn limit(
+        &mut self,
+        limits: &HashMap<KeyId, Limit>,
+        classes: &Classes,
+        table: &StatementTable,
+    ) {
+        let mut limits = limits.clone();
+        if treats_all_alike(classes) {
+            self.extend_to_strangers(&mut limits, table);
+        }
         let idle = self.listed.iter().filter(|(_, it)| it.idle_ticks > MEMORY_TICKS);
         let idle: HashSet<_> = idle.map(|(&key, _)| key).collect();
-        for (key, listed) in &self.listed {
-            table.key_at(listed.place).limit.set(limits.get(key).copied().unwrap_or(0).into());
+        for (id, listed) in &self.listed {
+            let (key, limit) =
+                (table.key_at(listed.place), limits.get(id).copied().unwrap_or_default());
+            key.max_wait_nanos.set(Nanos::from(limit.max_wait).0);
+            key.limit.set(limit.running.into());
         }
         self.forget(|key| idle.contains(&key), table);
+    }
+
+    /// Clients that time out come back on new connections, whose first statements would all pass.
+    fn extend_to_strangers(&mut self, limits: &mut HashMap<KeyId, Limit>, table: &StatementTable) {
+        let heavy = Vec::from_iter(limits.iter().filter_map(|(key, &limit)| {
+            let listed = self.listed.get(key)?;
+            Some((listed.owner.clone()?, listed.class, listed.shape.clone()?, limit))
+        }));
+        for (owner, class, shape, limit) in heavy {
+            let stranger = Owner { login: STRANGER, ..owner };
+            if let Some(listed) = self.claim(&stranger, class, Some(shape.id), true, table) {
+                listed.shape = Some(shape);
+                limits.insert(listed.place as KeyId, limit);
+            }
+        }
     }
 
     pub fn forget(&mut self, which: impl Fn(KeyId) -> bool, table: &StatementTable) {
@@ -197,4 +229,10 @@ impl Keys {
             }
         }
     }
+}
+
+/// Whether a client that is not known yet may be refused, whichever class it turns out to be in.
+fn treats_all_alike(classes: &Classes) -> bool {
+    let usual = classes.get(ClassId::default()).priority;
+    classes.iter().all(|class| class.priority == usual && classes.refuses_statements(class.id))
 }

@@ -58,7 +58,7 @@ impl Enforcer {
         refusals.extend(self.count_throttled(scene));
 
         let statements = Vec::from_iter(observed.iter().map(|it| describe(it, table)));
-        let plan = if classes.iter().any(|class| classes.refuses_statements(class.id)) {
+        let plan = if classes.may_refuse_statements() {
             let (runnable, long) = scene.roster.runnable();
             self.sharer.tick(&Observation {
                 elapsed: load.elapsed,
@@ -74,7 +74,7 @@ impl Enforcer {
             self.sharer = Sharer::default();
             Plan::default()
         };
-        self.keys.limit(&plan.limits, table);
+        self.keys.limit(&plan.limits, classes, table);
 
         let mut causes = throttled_surplus(observed, &statements, scene);
         causes.extend(plan.cancels.iter().map(|&pid| (pid, Cause::Overload)));
@@ -170,6 +170,7 @@ fn describe(it: &Observed, table: &StatementTable) -> Statement {
         age: it.age,
         cpu: it.cpu_so_far,
         tasks: it.tasks,
+        is_abandoned: it.is_abandoned,
         is_cancellable: matches!(it.request.kind, Kind::Read | Kind::Catalog) && !it.has_written,
     }
 }
