@@ -86,7 +86,7 @@ pub struct Activity {
 /// The most throttles that one gate can have.
 pub const MAX_THROTTLES: usize = 64;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Target {
     Shape(ShapeId),
     User(String),

@@ -7,6 +7,7 @@
 mod breaker;
 mod codel;
 mod elastic;
+pub mod episodes;
 mod gate;
 mod lease;
 mod limit;

@@ -1,0 +1,247 @@
+//! Spells of overload: when each began and ended, who caused it, and what the gate did.
+
+mod blame;
+mod forecast;
+mod name;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod unhelped;
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+use self::blame::Evidence;
+pub use self::{
+    blame::{Measure, Rise, Suspect, shorten},
+    forecast::{Forecast, Prospect},
+    tally::{Kind, Sightings, Tally, Usage},
+    unhelped::{Levers, Unhelped},
+};
+use crate::activity::Target;
+
+/// The CPUs are saturated with this many tasks waiting for each. One long statement beside
+/// ordinary traffic stays well under it.
+const SATURATED_QUEUE: f64 = 1.5;
+
+/// A database that queues for the CPUs while it has less of them than this is losing them to others.
+const OWN_SHARE: f64 = 0.6;
+
+/// In seconds. Anything shorter is a burst, and would crowd real episodes out of the history.
+const BEGINS_AFTER: f64 = 1.5;
+/// In seconds. Retries come in waves, which belong to one episode.
+const ENDS_AFTER: f64 = 4.5;
+
+/// How many seconds of calm the past reaches back, roughly.
+const MEMORY: f64 = 600.0;
+/// With fewer seconds of calm than this, there is no past to compare with.
+const MIN_PAST: f64 = 1.5;
+
+/// About one second of a gate's life.
+#[derive(Clone, Debug, Default)]
+pub struct Moment {
+    pub cpus: f64,
+    /// Of those CPUs, from 0 to 1.
+    pub cpu_usage: f64,
+    pub stretch: f64,
+    pub levers: Levers,
+    /// New connections are being shed, or would be if the gate were enforcing.
+    pub storm: bool,
+    pub actions: Actions,
+    pub tally: Tally,
+}
+
+impl Moment {
+    /// Tasks that wait, for each CPU.
+    fn queue(&self) -> f64 {
+        self.cpu_usage * (self.stretch - 1.0)
+    }
+
+    fn is_overloaded(&self) -> bool {
+        self.queue() >= SATURATED_QUEUE || self.levers.shedding || self.storm
+    }
+}
+
+/// What the gate did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Actions {
+    pub shed_connections: u64,
+    pub refused_statements: u64,
+    /// Connections and requests.
+    pub parked: u64,
+    /// The most statements that yielded at once.
+    pub yielding: u64,
+}
+
+impl AddAssign for Actions {
+    fn add_assign(&mut self, later: Self) {
+        self.shed_connections += later.shed_connections;
+        self.refused_statements += later.refused_statements;
+        self.parked += later.parked;
+        self.yielding = self.yielding.max(later.yielding);
+    }
+}
+
+/// What ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Resource {
+    Cpus,
+    /// The CPUs, of which other programs took much.
+    SharedCpus,
+    /// The gate's own slots, while the CPUs had room.
+    Slots,
+}
+
+impl Resource {
+    fn of(cpu_usage: f64, queue: f64) -> Self {
+        if cpu_usage >= OWN_SHARE {
+            Self::Cpus
+        } else if queue >= SATURATED_QUEUE {
+            Self::SharedCpus
+        } else {
+            Self::Slots
+        }
+    }
+}
+
+/// Its figures are means over its overloaded seconds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Episode {
+    pub seconds: f64,
+    pub ongoing: bool,
+    pub resource: Resource,
+    pub cpus: f64,
+    pub cpu_usage: f64,
+    pub stretch: f64,
+    pub connections_per_second: Rise,
+    /// The likeliest cause first.
+    pub suspects: Vec<Suspect>,
+    pub actions: Actions,
+    /// As of its last overloaded second.
+    pub levers: Levers,
+}
+
+/// Overloaded seconds that are close together.
+#[derive(Default)]
+struct Spell {
+    /// From its first overloaded second to its last.
+    seconds: f64,
+    /// Since its last.
+    calm: f64,
+    tally: Tally,
+    /// Each of these three is summed over the tally's seconds.
+    cpu_usage: f64,
+    stretch: f64,
+    queue: f64,
+    actions: Actions,
+    cpus: f64,
+    levers: Levers,
+    unhelped: Option<Unhelped>,
+}
+
+impl Spell {
+    fn add(&mut self, moment: &Moment) {
+        let seconds = moment.tally.seconds();
+        self.seconds += std::mem::take(&mut self.calm) + seconds;
+        self.tally.add(&moment.tally);
+        self.cpu_usage += moment.cpu_usage * seconds;
+        self.stretch += moment.stretch * seconds;
+        self.queue += moment.queue() * seconds;
+        self.actions += moment.actions;
+        (self.cpus, self.levers) = (moment.cpus, moment.levers);
+        let resource = Resource::of(moment.cpu_usage, moment.queue());
+        self.unhelped = Unhelped::judge(resource, moment.queue(), moment.levers);
+    }
+
+    fn is_episode(&self) -> bool {
+        self.tally.seconds() >= BEGINS_AFTER
+    }
+}
+
+#[derive(Default)]
+pub struct Episodes {
+    /// Calm seconds only, so that an overload never becomes what is usual.
+    past: Tally,
+    /// The latest calm second. It is dropped if overload follows, whose onset it may hold.
+    latest: Option<Tally>,
+    spell: Option<Spell>,
+    /// The overloaded seconds of episodes that were only observed, and the storms among them.
+    observed: [Tally; 2],
+}
+
+impl Episodes {
+    /// Returns an episode that has just ended.
+    pub fn record(&mut self, moment: &Moment) -> Option<Episode> {
+        let seconds = moment.tally.seconds();
+        if moment.is_overloaded() {
+            self.latest = None;
+            let spell = self.spell.get_or_insert_default();
+            spell.add(moment);
+            if moment.levers.observing && spell.is_episode() {
+                let kinds = self.observed.iter_mut().take(1 + usize::from(moment.storm));
+                kinds.for_each(|tally| tally.add(&moment.tally));
+            }
+            return None;
+        }
+        if let Some(spell) = self.spell.as_mut().filter(|spell| spell.is_episode()) {
+            spell.calm += seconds;
+            spell.actions += moment.actions;
+            return if spell.calm >= ENDS_AFTER { self.end() } else { None };
+        }
+        self.spell = None;
+        if let Some(calm) = self.latest.replace(moment.tally.clone()) {
+            self.past.fade((-calm.seconds() / MEMORY).exp());
+            self.past.add(&calm);
+        }
+        None
+    }
+
+    /// Ends the present episode, if there is one.
+    pub fn end(&mut self) -> Option<Episode> {
+        let episode = self.present().map(|episode| Episode { ongoing: false, ..episode });
+        self.spell = None;
+        episode
+    }
+
+    pub fn present(&self) -> Option<Episode> {
+        let spell = self.spell.as_ref().filter(|spell| spell.is_episode())?;
+        let past = Some(&self.past).filter(|past| past.seconds() >= MIN_PAST);
+        let evidence = Evidence { during: &spell.tally, past, cpus: spell.cpus };
+        let [cpu_usage, stretch, queue] =
+            [spell.cpu_usage, spell.stretch, spell.queue].map(|sum| sum / spell.tally.seconds());
+        Some(Episode {
+            seconds: spell.seconds,
+            ongoing: true,
+            resource: Resource::of(cpu_usage, queue),
+            cpus: spell.cpus,
+            cpu_usage,
+            stretch,
+            connections_per_second: evidence.connections(),
+            suspects: evidence.suspects(),
+            actions: spell.actions,
+            levers: spell.levers,
+        })
+    }
+
+    /// Whether the last second was an overloaded one of an episode.
+    pub fn is_saturated(&self) -> bool {
+        self.spell.as_ref().is_some_and(|spell| spell.is_episode() && spell.calm == 0.0)
+    }
+
+    pub fn unhelped(&self) -> Option<Unhelped> {
+        self.spell.as_ref().filter(|_| self.is_saturated())?.unhelped
+    }
+
+    /// None until an episode has been only observed.
+    pub fn forecast(&self) -> Option<Forecast> {
+        let [overloads, storms] = &self.observed;
+        (overloads.seconds() > 0.0).then(|| Forecast::new(overloads, storms))
+    }
+
+    /// A shape's statement, if it has been seen at all.
+    pub fn text(&self, key: &Target) -> Option<&str> {
+        self.spell.as_ref().and_then(|spell| spell.tally.text(key)).or(self.past.text(key))
+    }
+}
