@@ -51,6 +51,24 @@ tests:
               runbook: /usr/share/doc/dbweir/runbook.md#dbweirshedding
       - {alertname: DbweirShedding, eval_time: 7m}
 
+  - name: saturation that the gate does not help alerts through calm moments, and a spike does not
+    interval: 15s
+    input_series:
+      - series: dbweir_unhelped{instance="db", gate="main", reason="may_not_refuse_statements"}
+        values: 0x8 1 1 1 0 1 1 1 0 1 1 1 0 1 1 1 0x12
+      - series: dbweir_unhelped{instance="db", gate="spike", reason="observing"}
+        values: 0x12 1 1 1 0x20
+    alert_rule_test:
+      - {alertname: DbweirNotHelping, eval_time: 3m}
+      - alertname: DbweirNotHelping
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: db, gate: main, reason: may_not_refuse_statements, severity: critical}
+            exp_annotations:
+              summary: "The database behind gate main on db is saturated, and the gate is not helping: may_not_refuse_statements."
+              runbook: /usr/share/doc/dbweir/runbook.md#dbweirnothelping
+      - {alertname: DbweirNotHelping, eval_time: 8m}
+
   - name: failing open alerts when it goes on, and not for one incident
     interval: 15s
     input_series:

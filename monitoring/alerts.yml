@@ -27,6 +27,18 @@ groups:
             {{ $value | humanize }} statements a second.
           runbook: /usr/share/doc/dbweir/runbook.md#dbweirrefusingstatements
 
+      # A calm second now and then would reset a plain `for`.
+      - alert: DbweirNotHelping
+        expr: avg_over_time(dbweir_unhelped[2m]) > 0.5
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The database behind gate {{ $labels.gate }} on {{ $labels.instance }} is saturated,
+            and the gate is not helping: {{ $labels.reason }}.
+          runbook: /usr/share/doc/dbweir/runbook.md#dbweirnothelping
+
       - alert: DbweirFailingOpen
         expr: rate(dbweir_fail_open_total[1m]) > 0
         for: 2m

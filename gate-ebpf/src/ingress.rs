@@ -12,6 +12,7 @@ use gate_common::{
 };
 
 use crate::{
+    callers::{self, Call},
     env::{Kernel, announce_if_replica, announce_if_stream_ends, wake_daemon},
     maps::HANDSHAKES,
     origin,
@@ -67,6 +68,7 @@ fn handshake(kernel: &Kernel, skb: &Skb, segment: &Segment) -> Option<i32> {
         return None;
     }
 
+    callers::count(&tuple.client, Call::Offered);
     let origin = origin::of_syn(skb, segment, &tuple);
     let entry = admit::offer(kernel, origin, segment.seq)?;
     if let Err(error) = HANDSHAKES.insert(tuple, Handshake { id: entry.id, origin }, 0) {

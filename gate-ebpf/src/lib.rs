@@ -5,6 +5,7 @@
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 
 mod accept;
+mod callers;
 mod cancel;
 mod close;
 mod egress;

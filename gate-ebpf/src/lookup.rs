@@ -11,6 +11,7 @@ use gate_common::{
 };
 
 use crate::{
+    callers::{self, Call},
     env::Kernel,
     maps::{HANDSHAKES, REFUSERS, port},
     socket::{AF_INET, address},
@@ -55,6 +56,7 @@ fn steer(ctx: &SkLookupContext) -> Option<()> {
             match REFUSERS.redirect_sk_lookup(ctx, refuser, 0) {
                 Ok(()) if entry.state() == State::Shed && entry.shift(State::Steered) => {
                     kernel.stats().handshakes_begun.add(1);
+                    callers::count(&tuple.client, Call::Shed);
                 }
                 Ok(()) => {}
                 Err(error) => {

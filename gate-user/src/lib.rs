@@ -7,6 +7,8 @@ pub mod admission;
 pub mod cli;
 mod config;
 mod daemon;
+mod explain;
+mod health;
 mod kernel;
 mod metrics;
 mod servers;

@@ -12,7 +12,7 @@ use prometheus_client::{
 };
 
 use crate::{
-    admission::{Harm, Mode},
+    admission::{Harm, Mode, episodes::Unhelped},
     snapshot::{ClassSnapshot, Depths, Distribution, GateSnapshot, Snapshot},
 };
 
@@ -110,6 +110,28 @@ const METRICS: &[Metric] = &[
     metric("breaker_open", "Whether parking has stopped because it did harm", |gate| {
         let open = |harm| Value::Gauge((gate.detail.breaker == Some(harm)).into());
         Harm::ALL.into_iter().map(|harm| (Some(("reason", harm.label())), open(harm))).collect()
+    }),
+    metric("saturated", "Whether the database is overloaded", |gate| gauge(gate.health.saturated)),
+    metric("unhelped", "Whether the database is saturated and the gate is not helping", |gate| {
+        let holds = |reason| Value::Gauge((gate.health.unhelped == Some(reason)).into());
+        Unhelped::ALL.into_iter().map(|it| (Some(("reason", it.label())), holds(it))).collect()
+    }),
+    metric("episodes", "Spells of overload", |gate| counter(gate.health.episodes)),
+    metric("cpu_usage", "The share of its CPUs that the database used", |gate| {
+        gauge(gate.health.cpu_usage)
+    }),
+    metric(
+        "heaviest_cpu_share",
+        "The greatest share of the CPUs that one shape or client had",
+        |gate| {
+            let shares = gate.health.heaviest.iter();
+            shares
+                .map(|(kind, &share)| (Some(("kind", kind.label())), Value::Gauge(share)))
+                .collect()
+        },
+    ),
+    metric("throttles", "The operator's throttles that stand", |gate| {
+        gauge(gate.throttles.len() as u32)
     }),
     metric("offered", "New connections", |gate| {
         by_class(gate, |class| Value::Counter(class.offered))

@@ -6,9 +6,10 @@ use gate_common::{origin::CLASSES, stats::Histogram, time::Nanos};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    activity::{Activity, Cause},
+    activity::{Activity, Cause, Target},
     admission::{Harm, Mode, Priority, Wait},
     config::GateConfig,
+    health::{Health, ThrottleRow, UsageRow},
     kernel::sched::Source,
 };
 
@@ -77,12 +78,22 @@ pub struct GateSnapshot {
     pub sched_source: Source,
     pub elastic_share: Option<f64>,
     pub classes: Vec<ClassSnapshot>,
+    pub health: Health,
+    pub throttles: Vec<ThrottleRow>,
     /// For `/metrics` only.
     #[serde(skip)]
     pub detail: Detail,
 }
 
 impl GateSnapshot {
+    pub fn sees_statements(&self) -> bool {
+        self.attached && self.protocol == "postgres" && self.statements.unreadable.is_none()
+    }
+
+    pub fn can_refuse_statements(&self) -> bool {
+        self.sees_statements() && self.statements.unrefusable.is_none()
+    }
+
     /// A gate that is not running.
     pub fn detached(config: &GateConfig, reason: &str) -> Self {
         Self {
@@ -145,7 +156,10 @@ pub struct Crowd {
     /// The longest first.
     pub holders: Vec<HolderRow>,
     pub sojourn: Totals,
-    pub sched_latency: Totals,
+    /// Within each kind, the heaviest first.
+    pub usage: Vec<UsageRow>,
+    /// Of the present episode.
+    pub cause: Option<Target>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -22,7 +22,7 @@ pub struct StateFile<T> {
 }
 
 /// Content that says which format it is in.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Versioned<T> {
     version: u32,
     content: T,

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::wait::HANG;
 
+#[derive(Debug)]
 pub struct Metrics(String);
 
 impl Metrics {

@@ -15,6 +15,9 @@ const PORT: u16 = 6432;
 /// More than any load has open or waiting to be accepted.
 const CLIENTS: u32 = 4000;
 
+/// PgBouncer lets this role in too, if the database has it.
+pub const SECOND_ROLE: &str = "reports";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Peer {
     /// In TCP mode.
@@ -68,14 +71,15 @@ impl Peer {
                 &[],
                 format!(
                     "[databases]
-                     {} = host={sockets} port={port} user={user}
+                     {} = host={sockets} port={port}
                      [pgbouncer]
                      listen_addr = 0.0.0.0
                      listen_port = {PORT}
                      listen_backlog = {CLIENTS}
                      max_client_conn = {CLIENTS}
                      unix_socket_dir =
-                     auth_type = any
+                     auth_type = trust
+                     auth_file = {}
                      pool_mode = transaction
                      default_pool_size = {connections}
                      query_wait_timeout = {}
@@ -83,6 +87,11 @@ impl Peer {
                      log_disconnections = 0
                      log_pooler_errors = 0\n",
                     postgres::DATABASE,
+                    lab.write_file(
+                        "users.txt",
+                        &format!("\"{user}\" \"\"\n\"{SECOND_ROLE}\" \"\"\n")
+                    )?
+                    .display(),
                     queue.as_secs_f64()
                 ),
             ),

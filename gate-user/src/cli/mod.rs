@@ -3,7 +3,9 @@
 mod doctor;
 mod run;
 mod status;
+mod throttle;
 mod top;
+mod why;
 
 use std::{
     fs,
@@ -38,8 +40,12 @@ enum Command {
     Run(run::Args),
     /// Show what each gate is doing; exits 0 if all are attached
     Status(status::Args),
-    /// Watch a gate, its heaviest clients and its holders
+    /// Watch which statements and clients use the CPUs
     Top(top::Args),
+    /// Tell what caused the present overload, and the last ones
+    Why(why::Args),
+    /// Cap or block a shape, a user, an application or an address, for a while
+    Throttle(throttle::Args),
     /// Change tunables until the next reload, even across restarts; `set mode=observe` is the off switch
     Set {
         /// Of mode, refuse, limit, target, drop_mode, grace_count and newest_first
@@ -98,6 +104,8 @@ pub fn run() -> Result<()> {
         Command::Run(args) => run::run(args),
         Command::Status(args) => status::run(&args),
         Command::Top(args) => top::run(&args),
+        Command::Why(args) => why::run(&args),
+        Command::Throttle(args) => throttle::run(args),
         Command::Set { settings, gate, daemon } => {
             daemon.change(&Request::Set { gate, settings: pairs(&settings)? })
         }

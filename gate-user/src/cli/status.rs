@@ -7,6 +7,8 @@ use anyhow::{Result, bail};
 use crate::{
     admission::Mode,
     daemon::control::Request,
+    explain::{self, percent, who},
+    health::ThrottleRow,
     snapshot::{ClassSnapshot, GateSnapshot, Override, Snapshot, StatementsSnapshot},
 };
 
@@ -26,7 +28,9 @@ pub fn run(args: &Args) -> Result<()> {
     } else if snapshot.gates.is_empty() {
         "No gate is configured, so nothing is enforced.".into()
     } else {
-        let gates = snapshot.gates.iter().map(|gate| describe(gate) + &overrides(gate, &snapshot));
+        let gates = snapshot.gates.iter().map(|gate| {
+            describe(gate) + &observed(gate) + &throttles(gate) + &overrides(gate, &snapshot)
+        });
         let footer = format!("dbweir {}, running since {}", snapshot.version, snapshot.started_at);
         Vec::from_iter(gates.chain([footer])).join("\n\n")
     };
@@ -39,6 +43,39 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn row(label: &str, text: &str) -> String {
     format!("\n  {label:<13}{text}")
+}
+
+/// What enforcing would have done to each client.
+fn observed(gate: &GateSnapshot) -> String {
+    let Some(forecast) = gate.health.observed.as_ref().filter(|_| gate.mode == Mode::Observe)
+    else {
+        return String::new();
+    };
+    let span = explain::span(forecast.overload_seconds);
+    let clients = forecast.clients.iter().map(|client| {
+        let mut facts = vec![format!("{} of the statements' CPU time", percent(client.cpu_share))];
+        facts.extend(
+            (client.connections > 0).then(|| format!("{} new connections", client.connections)),
+        );
+        let fate = match (client.connections_at_risk, client.statements_at_risk) {
+            (true, _) => "its new connections would have been refused first",
+            (_, true) => "with refuse=statements, its statements would have been refused first",
+            _ => "it would have been spared",
+        };
+        row("", &format!("{}: {}; {fate}", who(&client.who), facts.join(", ")))
+    });
+    row("if enforcing", &format!("in {span} of overload:")) + &String::from_iter(clients)
+}
+
+fn throttles(gate: &GateSnapshot) -> String {
+    let idle = if gate.mode == Mode::Observe { ", once the gate enforces" } else { "" };
+    let describe = |ThrottleRow { target, limit, expires_at }: &ThrottleRow| {
+        row(
+            "throttle",
+            &format!("{} {} until {expires_at}{idle}", who(target), explain::cap(*limit)),
+        )
+    };
+    gate.throttles.iter().map(describe).collect()
 }
 
 fn overrides(gate: &GateSnapshot, snapshot: &Snapshot) -> String {

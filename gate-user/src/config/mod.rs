@@ -133,7 +133,9 @@ fn in_plain_words(message: &str) -> String {
 
 /// Makes other people's text safe for a terminal.
 pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    // These break lines, or reorder what is around them.
+    let is_layout = |letter| matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|letter: char| letter.is_control() || is_layout(letter), " ")
 }
 
 #[derive(Debug)]

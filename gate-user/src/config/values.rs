@@ -80,7 +80,7 @@ impl TryFrom<String> for Name {
     fn try_from(name: String) -> Result<Self, String> {
         if name.trim().is_empty()
             || name.chars().count() > LONGEST_NAME
-            || name.contains(char::is_control)
+            || super::printable(&name) != name
         {
             return Err(format!(
                 "a name must have 1 to {LONGEST_NAME} characters, and no control characters"

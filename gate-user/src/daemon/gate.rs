@@ -29,6 +29,7 @@ use super::{
 use crate::{
     config::GateConfig,
     kernel::{
+        callers::Callers,
         cgroup::Mounts,
         hooks::{self, Hooks, Links},
         netns::Namespace,
@@ -53,6 +54,7 @@ pub struct Host {
 pub struct Running {
     pub state: Arc<GateState>,
     pub namespace: Namespace,
+    pub callers: Callers,
     refuser: RefuserHandle,
     threads: Vec<JoinHandle<()>>,
     _links: [Links; 2],
@@ -105,7 +107,15 @@ impl Running {
             let mut watcher = Watcher::new(state.clone(), parts);
 
             let (namespace, threads) = (Namespace::current()?, Vec::new());
-            let mut running = Self { state, namespace, refuser: handle, threads, _links, _lock };
+            let mut running = Self {
+                state,
+                namespace,
+                callers: maps.callers,
+                refuser: handle,
+                threads,
+                _links,
+                _lock,
+            };
             running.spawn("grant", move || granter.run())?;
             running.spawn("refuser", move || refuser.run())?;
             running.spawn("weigher", move || weigher.run())?;

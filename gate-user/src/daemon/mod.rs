@@ -4,6 +4,7 @@ mod act;
 mod classes;
 mod gate;
 mod grant;
+mod inbox;
 mod overrides;
 mod runtime;
 mod sense;
@@ -26,7 +27,7 @@ use sd_notify::NotifyState;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
-    time::{MissedTickBehavior, interval},
+    time::{Instant, MissedTickBehavior, interval_at},
 };
 use tracing::{info, warn};
 
@@ -108,13 +109,16 @@ pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>)
 }
 
 async fn every_second(gates: &Gates) {
-    let mut ticks = interval(Duration::from_secs(1));
+    const SECOND: Duration = Duration::from_secs(1);
+    let mut ticks = interval_at(Instant::now() + SECOND, SECOND);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut last = gates.lock().unwrap().snapshot();
     loop {
         ticks.tick().await;
         let mut gates = gates.lock().unwrap();
         gates.follow();
+        gates.record();
+        gates.expire_throttles();
         let now = gates.snapshot();
         log::changes(&last, &now);
         last = now;

@@ -14,7 +14,7 @@ use gate_common::{
     slots::Lane,
 };
 
-use super::classes::Classes;
+use super::{classes::Classes, inbox::Inbox};
 use crate::{
     activity::Throttle,
     admission::Plan,
@@ -40,6 +40,7 @@ pub struct GateState {
     /// Those in force. The watch thread follows within a tick.
     pub throttles: Mutex<Vec<Throttle>>,
     pub statements: Mutex<StatementsSnapshot>,
+    pub inbox: Mutex<Inbox>,
     pub grant_thread: Wake,
     yielding: AtomicUsize,
     stopping: AtomicBool,
@@ -58,6 +59,7 @@ impl GateState {
             cannot_yield: Mutex::default(),
             throttles: Mutex::default(),
             statements: Mutex::default(),
+            inbox: Mutex::default(),
             grant_thread: Wake::new()?,
             yielding: AtomicUsize::default(),
             stopping: AtomicBool::default(),

@@ -1,5 +1,10 @@
 //! The set of gates: starts each when its database is there, and changes them while they run.
 
+mod history;
+mod recorder;
+mod throttle_list;
+mod throttling;
+
 use std::{
     os::unix::net::UnixDatagram,
     path::{Path, PathBuf},
@@ -10,6 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
+use self::{history::History, recorder::Recorder, throttle_list::ThrottleList};
 use super::{
     act::{quotas::Caps, refuser::Certificate},
     gate::{Host, Running},
@@ -21,6 +27,7 @@ use super::{
 };
 use crate::{
     config::{Change, Config, GateConfig},
+    explain::{self, Entry},
     kernel::{cgroup::Mounts, clock::Now, quota::Quotas, sched::Source},
     snapshot::{Crowd, GateSnapshot, Override, Snapshot},
 };
@@ -33,6 +40,8 @@ pub struct Supervisor {
     file: Option<PathBuf>,
     started_at: SystemTime,
     overrides: Overrides,
+    throttles: ThrottleList,
+    history: History,
     // Fields drop in order: the quotas are restored once no gate can set them.
     posts: Vec<Post>,
     host: Host,
@@ -48,6 +57,7 @@ pub struct Post {
     /// Or why it is not.
     running: Result<Running, String>,
     next_try: Instant,
+    recorder: Recorder,
     _lock: UnixDatagram,
 }
 
@@ -60,6 +70,7 @@ impl Post {
             certificate,
             running: Err(String::new()),
             next_try: Instant::now(),
+            recorder: Recorder::new(),
             _lock,
         })
     }
@@ -119,7 +130,15 @@ impl Supervisor {
             control_socket: control_socket.into(),
             caps,
         };
-        let mut supervisor = Self { file, started_at: SystemTime::now(), overrides, posts, host };
+        let mut supervisor = Self {
+            file,
+            started_at: SystemTime::now(),
+            overrides,
+            throttles: ThrottleList::of(control_socket),
+            history: History::of(control_socket),
+            posts,
+            host,
+        };
         let sites: Vec<_> = supervisor.posts.iter().map(|post| supervisor.find(post)).collect();
         for (index, site) in sites.into_iter().enumerate() {
             let port = supervisor.posts[index].config.port();
@@ -148,6 +167,7 @@ impl Supervisor {
         let (config, certificate) = (post.config.clone(), post.certificate.clone());
         post.running = Ok(Running::start(config, certificate, site, &self.host)?);
         post.next_try = Instant::now();
+        self.publish_throttles();
         Ok(())
     }
 
@@ -265,11 +285,40 @@ impl Supervisor {
         self.posts.clear();
     }
 
+    /// Takes what the gates have seen in the last second.
+    pub fn record(&mut self) {
+        let has_others = self.posts.len() > 1;
+        for post in &mut self.posts {
+            let gate = post.snapshot();
+            let (inbox, callers) = match &mut post.running {
+                Ok(it) => (std::mem::take(&mut *it.state.inbox.lock().unwrap()), it.callers.take()),
+                Err(_) => Default::default(),
+            };
+            if let Some((start, episode)) =
+                post.recorder.record(&gate, &post.config, inbox, callers)
+            {
+                self.history.record(Entry::new(&gate.name, gate.port, has_others, start, episode));
+            }
+        }
+        self.history.cut_short(|port| self.posts.iter().all(|post| post.config.port() != port));
+        self.history.save_if_due();
+    }
+
+    pub fn why(&self) -> Vec<Entry> {
+        self.history.entries()
+    }
+
     pub fn snapshot(&self) -> Snapshot {
+        let gate = |post: &Post| {
+            let throttles = self.throttles.rows(post.config.port());
+            let mut gate = GateSnapshot { throttles, ..post.snapshot() };
+            post.recorder.complete(&mut gate);
+            gate
+        };
         Snapshot {
             version: env!("CARGO_PKG_VERSION").into(),
-            started_at: humantime::format_rfc3339_seconds(self.started_at).to_string(),
-            gates: self.posts.iter().map(Post::snapshot).collect(),
+            started_at: explain::timestamp(self.started_at),
+            gates: self.posts.iter().map(gate).collect(),
             overrides: self.overrides(),
         }
     }
@@ -278,7 +327,12 @@ impl Supervisor {
     pub fn top(&self) -> (Snapshot, Vec<Crowd>) {
         let snapshot = self.snapshot();
         let crowd = |(post, gate): (&Post, _)| {
-            post.running.as_ref().map(|running| crowd::of(&running.state, gate)).unwrap_or_default()
+            let crowd = post.running.as_ref().map(|running| crowd::of(&running.state, gate));
+            Crowd {
+                usage: post.recorder.usage(),
+                cause: post.recorder.cause(),
+                ..crowd.unwrap_or_default()
+            }
         };
         let crowds = self.posts.iter().zip(&snapshot.gates).map(crowd).collect();
         (snapshot, crowds)

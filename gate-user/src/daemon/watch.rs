@@ -139,6 +139,7 @@ impl Watcher {
         let throttles = self.state.throttles.lock().unwrap().clone();
         let activity = self.parts.statements.tick(&roster, &load, &throttles, now);
         self.state.statements.lock().unwrap().record(&activity);
+        self.state.inbox.lock().unwrap().record(&load, &activity);
         let reading = Reading {
             load,
             contenders,

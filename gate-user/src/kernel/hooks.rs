@@ -25,6 +25,7 @@ use nix::libc;
 
 use super::{
     ancestors, btf,
+    callers::Callers,
     cgroup::Cgroup,
     classes::ClassMaps,
     discover::Server,
@@ -72,6 +73,7 @@ pub struct Maps {
     pub reweighs: Reweighs,
     pub handshakes: HandshakeMap,
     pub classes: ClassMaps,
+    pub callers: Callers,
     /// None on a kernel that does not need it.
     pub time_wait: Option<TimeWait>,
 }
@@ -123,6 +125,7 @@ impl Hooks {
                 hooks.take_map("CLASS_NETWORKS")?,
                 hooks.take_map("CLASS_CGROUPS")?,
             )?,
+            callers: Callers::new(hooks.take_map("CALLERS")?)?,
             handshakes: HandshakeMap::new(hooks.take_map("HANDSHAKES")?)?,
             time_wait: spares_time_wait.then_some(TimeWait::new(hooks.take_map("CLOSED")?)?),
         };

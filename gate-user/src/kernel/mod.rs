@@ -2,6 +2,7 @@
 
 pub mod ancestors;
 mod btf;
+pub mod callers;
 pub mod cgroup;
 pub mod classes;
 pub mod clock;

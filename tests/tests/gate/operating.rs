@@ -3,11 +3,14 @@
 mod check;
 mod doctor;
 mod following;
+mod incident;
 mod observe;
 mod reload;
 mod service;
 mod set;
+mod throttle;
 mod top;
+mod why;
 
 use std::process::Command;
 

@@ -41,7 +41,7 @@ fn measure(bench: &mut Bench) -> Result<Vec<Row>> {
 }
 
 /// It begins once the daemon's start or end is over, and holds one of the daemon's ticks.
-fn glimpse() -> Range<SystemTime> {
+pub(super) fn glimpse() -> Range<SystemTime> {
     thread::sleep(Duration::from_millis(60));
     let start = SystemTime::now();
     thread::sleep(Duration::from_millis(100));

@@ -8,6 +8,7 @@ mod front;
 mod harm;
 mod hooks;
 mod idle;
+mod incidents;
 mod limits;
 mod networks;
 mod overload;
@@ -221,6 +222,7 @@ fn cases(options: &Options) -> Result<Vec<Case>> {
         apps::cases(),
         harm::cases(),
         refusals::cases(),
+        incidents::cases(),
         classes::cases(),
         servers::cases(),
         hooks::cases(),

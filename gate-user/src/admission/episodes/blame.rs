@@ -12,7 +12,7 @@ use crate::activity::Target;
 const MIN_GAIN: f64 = 0.1;
 
 /// Whoever gained this part of the greatest gain explains the overload as well as any.
-const EXPLAINS: f64 = 0.75;
+const EXPLAINS: f64 = 0.6;
 
 /// Shares of the CPUs that differ by less than this count as the same.
 const SAME_SHARE: f64 = 0.02;

@@ -178,10 +178,12 @@ impl Episodes {
         if moment.is_overloaded() {
             self.latest = None;
             let spell = self.spell.get_or_insert_default();
+            let had_begun = spell.is_episode();
             spell.add(moment);
             if moment.levers.observing && spell.is_episode() {
+                let unrecorded = if had_begun { &moment.tally } else { &spell.tally };
                 let kinds = self.observed.iter_mut().take(1 + usize::from(moment.storm));
-                kinds.for_each(|tally| tally.add(&moment.tally));
+                kinds.for_each(|tally| tally.add(unrecorded));
             }
             return None;
         }

@@ -172,6 +172,10 @@ impl Tally {
         self.seconds
     }
 
+    pub fn total(&self) -> Usage {
+        self.total
+    }
+
     pub fn total_rate(&self) -> Usage {
         self.per_second(self.total)
     }
@@ -180,10 +184,14 @@ impl Tally {
         self.per_second(self.keys.get(key).copied().unwrap_or_default())
     }
 
+    pub fn rates(&self, kind: Kind) -> impl Iterator<Item = (&Target, Usage)> {
+        let keys = self.keys.iter().filter(move |(key, _)| Kind::of(key) == kind);
+        keys.map(|(key, &usage)| (key, self.per_second(usage)))
+    }
+
     /// The heaviest first, and equals in the order of their names.
     pub fn ranked(&self, kind: Kind) -> Vec<(&Target, Usage)> {
-        let keys = self.keys.iter().filter(|(key, _)| Kind::of(key) == kind);
-        let mut rates = Vec::from_iter(keys.map(|(key, &usage)| (key, self.per_second(usage))));
+        let mut rates = Vec::from_iter(self.rates(kind));
         rates.sort_by(|a, b| b.1.weight().total_cmp(&a.1.weight()).then(a.0.cmp(b.0)));
         rates
     }

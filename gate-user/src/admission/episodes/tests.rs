@@ -218,6 +218,8 @@ fn a_gate_that_is_not_helping_says_why() {
         (Resource::Cpus, 47.0, usual, Some(MayNotRefuseStatements)),
         (Resource::Cpus, 47.0, Levers { shedding: true, ..usual }, Some(MayNotRefuseStatements)),
         (Resource::Cpus, 3.0, Levers { shedding: true, ..usual }, None),
+        (Resource::Cpus, 2.0, Levers { throttling: true, ..usual }, None),
+        (Resource::Cpus, 9.0, Levers { throttling: true, ..usual }, Some(MayNotRefuseStatements)),
         (Resource::Cpus, 3.0, Levers { observing: true, ..usual }, Some(Observing)),
         (Resource::Cpus, 3.0, Levers { breaker_open: true, ..usual }, Some(BreakerOpen)),
         (
@@ -245,7 +247,7 @@ fn the_forecast_is_the_same_from_run_to_run() {
         let of = |name: &str| clients.iter().find(|it| it.who.name() == name).unwrap();
         assert!(of("crawler").statements_at_risk && !of("web").statements_at_risk);
         assert!(of("192.0.2.7").connections_at_risk && !of("192.0.2.1").connections_at_risk);
-        assert_eq!(of("192.0.2.7").connections, 1500);
+        assert_eq!(of("192.0.2.7").connections, 1800);
     }
 }
 

@@ -8,6 +8,9 @@ use super::Resource;
 /// lets up to 16 newcomers for each CPU in at once.
 const HOPELESS_QUEUE: f64 = 20.0;
 
+/// A throttle that has caught the culprit leaves fewer tasks than this waiting for each CPU.
+const THROTTLED_QUEUE: f64 = 4.0;
+
 /// What the gate may do, and what it is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Levers {
@@ -17,6 +20,8 @@ pub struct Levers {
     pub shedding: bool,
     /// Connections or requests wait for a slot.
     pub parking: bool,
+    /// One of the operator's throttles is refusing statements.
+    pub throttling: bool,
     /// The server is one whose statements the gate can refuse.
     pub can_refuse_statements: bool,
     /// The gate's own `refuse` allows that.
@@ -50,6 +55,7 @@ impl Unhelped {
             _ if resource == Resource::SharedCpus && !levers.shedding => Self::OtherPrograms,
             Levers { observing: true, .. } => Self::Observing,
             _ if (levers.shedding || levers.parking) && queue < HOPELESS_QUEUE => return None,
+            Levers { throttling: true, .. } if queue < THROTTLED_QUEUE => return None,
             Levers { breaker_open: true, .. } => Self::BreakerOpen,
             Levers { can_refuse_statements: false, .. } => Self::CannotRefuseStatements,
             Levers { may_refuse_statements: false, .. } => Self::MayNotRefuseStatements,

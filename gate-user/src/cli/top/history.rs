@@ -2,17 +2,20 @@
 
 use std::{collections::VecDeque, time::Instant};
 
-use crate::snapshot::{Crowd, GateSnapshot, Totals};
+use crate::{
+    health::Health,
+    snapshot::{Crowd, GateSnapshot, Totals},
+};
 
 pub const SECONDS: f64 = 60.0;
 
 #[derive(Clone, Copy)]
 struct Reading {
     at: Instant,
-    limit: u32,
-    shed: u64,
+    cpu_usage: f64,
+    stretch: f64,
+    refused: u64,
     sojourn: Totals,
-    sched_latency: Totals,
 }
 
 /// The oldest first.
@@ -29,14 +32,9 @@ pub struct Series {
 impl History {
     pub fn record(&mut self, gate: &GateSnapshot, crowd: &Crowd, at: Instant) {
         self.0.retain(|reading| (at - reading.at).as_secs_f64() <= SECONDS);
-        let Crowd { sojourn, sched_latency, .. } = *crowd;
-        self.0.push_back(Reading {
-            at,
-            limit: gate.limit,
-            shed: gate.shed,
-            sojourn,
-            sched_latency,
-        });
+        let Health { cpu_usage, stretch, .. } = gate.health;
+        let refused = gate.shed + gate.statements.refused + gate.statements.throttled;
+        self.0.push_back(Reading { at, cpu_usage, stretch, refused, sojourn: crowd.sojourn });
     }
 
     pub fn series(&self) -> [Series; 4] {
@@ -52,14 +50,13 @@ impl History {
             }
         };
         [
-            series("Limit", "", |_, now| now.limit.into()),
-            series("Shed", "/s", |before, now| {
-                now.shed.saturating_sub(before.shed) as f64 / (now.at - before.at).as_secs_f64()
+            series("CPUs in use", "%", |_, now| (100.0 * now.cpu_usage).round()),
+            series("Stretch", "", |_, now| now.stretch),
+            series("Refused", "/s", |before, now| {
+                now.refused.saturating_sub(before.refused) as f64
+                    / (now.at - before.at).as_secs_f64()
             }),
-            series("Mean sojourn", " ms", |before, now| mean_millis(before.sojourn, now.sojourn)),
-            series("Mean scheduler latency", " ms", |before, now| {
-                mean_millis(before.sched_latency, now.sched_latency)
-            }),
+            series("Parked for", " ms", |before, now| mean_millis(before.sojourn, now.sojourn)),
         ]
     }
 }

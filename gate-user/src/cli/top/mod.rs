@@ -17,13 +17,16 @@ use ratatui::{
 
 use self::{history::History, screen::Screen};
 use crate::{
-    config::printable,
+    activity::Target,
+    admission::episodes::{Kind, Usage},
     daemon::control::Request,
+    health::UsageRow,
     kernel::cgroup::Mounts,
-    snapshot::{Crowd, Snapshot, ValveRow},
+    snapshot::{Crowd, Snapshot},
 };
 
-const REFRESH: Duration = Duration::from_millis(500);
+/// The daemon's figures change this often.
+const REFRESH: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,9 +60,9 @@ fn watch(terminal: &mut DefaultTerminal, args: &Args, mut shown: usize) -> Resul
         }
         shown = shown.checked_rem(crowds.len()).context("the daemon has no gate any more")?;
         let (gate, crowd) = (&snapshot.gates[shown], &crowds[shown]);
-        let clients = crowd.valves.iter().map(|valve| names.of(valve)).collect();
+        let addresses = names.addresses(crowd);
         terminal.draw(|frame| {
-            Screen { gate, crowd, clients, history: &histories[&gate.port] }.draw(frame)
+            Screen { gate, crowd, addresses, history: &histories[&gate.port] }.draw(frame)
         })?;
 
         if event::poll(REFRESH)?
@@ -80,16 +83,30 @@ fn watch(terminal: &mut DefaultTerminal, args: &Args, mut shown: usize) -> Resul
 struct Names(HashMap<u64, Option<String>>);
 
 impl Names {
-    fn of(&mut self, valve: &ValveRow) -> String {
-        let path = |id| {
-            let mounts = Mounts::find().ok()?;
-            Some(printable(
-                &mounts.by_id(id)?.dir.strip_prefix(mounts.root()).ok()?.to_string_lossy(),
-            ))
-        };
-        match valve.cgroup_id.and_then(|id| self.0.entry(id).or_insert_with(|| path(id)).as_ref()) {
-            Some(path) => format!("{} /{path}", valve.address),
-            None => valve.address.to_string(),
+    /// The crowd's addresses with their waiters, and with the cgroups of those on this host.
+    fn addresses(&mut self, crowd: &Crowd) -> Vec<(String, UsageRow)> {
+        let ranked = crowd.usage.iter().filter(|row| Kind::of(&row.who) == Kind::Address);
+        let mut rows = Vec::from_iter(ranked.map(|row| (row.who.name(), row.clone())));
+        for valve in &crowd.valves {
+            let who = Target::Address(valve.address.to_canonical().into());
+            let at = rows.iter().position(|(_, row)| row.who == who).unwrap_or_else(|| {
+                rows.push((who.name(), UsageRow { who, statement: None, usage: Usage::default() }));
+                rows.len() - 1
+            });
+            let (label, row) = &mut rows[at];
+            row.usage.waiting += valve.waiters as f64;
+            label.extend(
+                valve.cgroup_id.and_then(|id| self.path(id)).map(|path| format!(" /{path}")),
+            );
         }
+        rows
+    }
+
+    fn path(&mut self, id: u64) -> Option<&str> {
+        let find = || {
+            let mounts = Mounts::find().ok()?;
+            Some(mounts.by_id(id)?.dir.strip_prefix(mounts.root()).ok()?.display().to_string())
+        };
+        self.0.entry(id).or_insert_with(find).as_deref()
     }
 }

@@ -80,6 +80,6 @@ pub fn of(state: &GateState, snapshot: &GateSnapshot) -> Crowd {
             .iter()
             .map(|class| class.sojourn.totals())
             .fold(Default::default(), |sum, next| sum + next),
-        sched_latency: snapshot.detail.sched_latency.totals(),
+        ..Crowd::default()
     }
 }

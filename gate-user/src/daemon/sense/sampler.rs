@@ -126,7 +126,7 @@ impl Sampler {
         let mut introductions = if must_know_all { MAX_INTRODUCTIONS } else { MAX_IDLE_LOOKS };
         let mut work: HashMap<_, Work> = HashMap::new();
         let mut tasks = Vec::from_iter(roster.tasks());
-        tasks.sort_by_key(|(_, task)| task.activity() == Activity::Asleep);
+        tasks.sort_by_cached_key(|(_, task)| task.activity() == Activity::Asleep);
         for (sighting, task) in tasks {
             let is_runnable = task.activity() != Activity::Asleep;
             let is_known = self.backends.contains_key(&sighting.pid);

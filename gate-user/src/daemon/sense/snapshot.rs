@@ -164,6 +164,8 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         elastic_share: classes.iter().any(|class| class.elastic).then_some(report.elastic_share),
         classes: classes.iter().map(class).collect(),
         statements,
+        health: Default::default(),
+        throttles: Vec::new(),
         detail: Detail {
             breaker: plan.breaker,
             drop_count: plan.drop_pace.0,

@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{Gates, clients::Clients};
-use crate::{admission::TICK, daemon::runtime::ACCEPT_RETRY};
+use crate::{activity::Target, admission::TICK, daemon::runtime::ACCEPT_RETRY};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_REQUEST: u64 = 4096;
@@ -37,6 +37,15 @@ pub enum Request {
         settings: Vec<(String, String)>,
     },
     Reload,
+    /// Gives the history's [`Entry`](crate::explain::Entry)s, the newest first.
+    Why,
+    Throttle {
+        gate: Option<String>,
+        target: Target,
+        /// None lifts it.
+        limit: Option<u32>,
+        span: Duration,
+    },
 }
 
 pub(in crate::daemon) struct Server {
@@ -97,7 +106,7 @@ async fn answer(mut stream: tokio::net::UnixStream, gates: Gates) -> Result<()> 
     let request = serde_json::from_str(&line)?;
     let answer =
         serde_json::to_vec(&carry_out(&request, &gates).map_err(|error| format!("{error:#}")))?;
-    if matches!(request, Request::Set { .. } | Request::Reload) {
+    if matches!(request, Request::Set { .. } | Request::Reload | Request::Throttle { .. }) {
         // By then every thread has taken up the change.
         tokio::time::sleep(2 * TICK).await;
     }
@@ -113,6 +122,10 @@ fn carry_out(request: &Request, gates: &Gates) -> Result<serde_json::Value> {
             serde_json::to_value(gates.set(gate.as_deref(), settings)?)
         }
         Request::Reload => serde_json::to_value(gates.reload().context("the old config stays")?),
+        Request::Why => serde_json::to_value(gates.why()),
+        Request::Throttle { gate, target, limit, span } => {
+            serde_json::to_value(gates.throttle(gate.as_deref(), target, *limit, *span)?)
+        }
     }?)
 }
 

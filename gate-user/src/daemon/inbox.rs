@@ -1,0 +1,36 @@
+//! What the watch thread notes tick by tick, and the main thread takes each second.
+
+use crate::{
+    activity::Activity,
+    admission::{Load, episodes::Sightings},
+};
+
+#[derive(Default)]
+pub struct Inbox {
+    pub sightings: Sightings,
+    /// In any of the ticks.
+    pub shed_statements: bool,
+    ticks: u32,
+    /// Summed over the ticks, the second weighted by the first.
+    usage: f64,
+    stretch: f64,
+}
+
+impl Inbox {
+    pub fn record(&mut self, load: &Load, activity: &Activity) {
+        let usage = load.usage().min(1.0);
+        self.ticks += 1;
+        self.usage += usage;
+        self.stretch += usage * load.stretch();
+        self.sightings.record(activity);
+        self.shed_statements |= activity.shedding;
+    }
+
+    pub fn cpu_usage(&self) -> f64 {
+        self.usage / f64::from(self.ticks.max(1))
+    }
+
+    pub fn stretch(&self) -> f64 {
+        if self.usage > 0.0 { self.stretch / self.usage } else { 1.0 }
+    }
+}

@@ -1,0 +1,261 @@
+//! Puts episodes, and a gate that is not helping, into plain words.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    activity::Target,
+    admission::episodes::{
+        Actions, Episode, Kind, Levers, Measure, Resource, Rise, Suspect, Unhelped,
+    },
+    config::printable,
+};
+
+/// Of an episode's suspects. `why --json` has them all.
+const MAX_SHOWN: usize = 4;
+
+/// A throttle that leaves the culprit this part of the CPUs leaves the rest to the others.
+const THROTTLED_SHARE: f64 = 0.5;
+
+pub const THROTTLING: &str = "Refusing statements, because a throttle says so.";
+
+/// An episode, as the history has it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub gate: String,
+    pub port: u16,
+    /// In RFC 3339.
+    pub started_at: String,
+    /// The daemon stopped before the episode did.
+    pub cut_short: bool,
+    #[serde(flatten)]
+    pub episode: Episode,
+    /// Those that would help, ready for a shell.
+    pub commands: Vec<String>,
+}
+
+impl Entry {
+    /// A command must name its gate if the daemon has others.
+    pub fn new(
+        gate: &str,
+        port: u16,
+        has_others: bool,
+        started_at: SystemTime,
+        episode: Episode,
+    ) -> Self {
+        let only = if has_others { format!(" --gate {}", quoted(gate)) } else { String::new() };
+        Self {
+            gate: gate.into(),
+            port,
+            started_at: timestamp(started_at),
+            cut_short: false,
+            commands: remedies(&episode)
+                .into_iter()
+                .map(|it| format!("dbweir {it}{only}"))
+                .collect(),
+            episode,
+        }
+    }
+
+    pub fn headline(&self) -> String {
+        let end = match self {
+            Self { episode: Episode { ongoing: true, .. }, .. } => " so far",
+            Self { cut_short: true, .. } => ", until the daemon stopped",
+            _ => "",
+        };
+        let length = span(self.episode.seconds);
+        printable(&format!("{}: overloaded from {}, for {length}{end}", self.gate, self.started_at))
+    }
+
+    /// Labels and their texts. A row with no label goes on from the last.
+    pub fn rows(&self) -> Vec<(&'static str, String)> {
+        let episode = &self.episode;
+        let mut rows = vec![("ran out", shortage(episode))];
+        for (rank, suspect) in episode.suspects.iter().take(MAX_SHOWN).enumerate() {
+            rows.push((["cause", "also"].get(rank).unwrap_or(&""), growth(suspect, episode)));
+            rows.extend(suspect.statement.iter().map(|text| ("", format!("  {text}"))));
+        }
+        if episode.suspects.is_empty() {
+            rows.push(("cause", no_suspect(episode).into()));
+        }
+        if episode.connections_per_second.before.is_none() {
+            rows.push(("", "(the daemon had seen no calm time to compare with)".into()));
+        }
+        rows.push(("the gate", deeds(episode.actions, episode.levers)));
+        let advice = if episode.ongoing { "try" } else { "next time" };
+        let labels = [advice].into_iter().chain(std::iter::repeat(""));
+        rows.extend(labels.zip(self.commands.clone()));
+        rows.into_iter().map(|(label, text)| (label, printable(&text))).collect()
+    }
+
+    /// All of it on one line, for the log.
+    pub fn line(&self) -> String {
+        let rows = self.rows().into_iter().map(|(label, text)| match label {
+            "" => format!(" | {}", text.trim_start()),
+            _ => format!("; {label}: {text}"),
+        });
+        self.headline() + &String::from_iter(rows)
+    }
+}
+
+fn shortage(episode: &Episode) -> String {
+    let Episode { cpus, cpu_usage, stretch, .. } = *episode;
+    let plural = if cpus == 1.0 { "" } else { "s" };
+    let usage = format!("the database used {} of its {cpus} CPU{plural}", percent(cpu_usage));
+    let slowdown = format!("work took {stretch:.0} times as long");
+    match episode.resource {
+        Resource::Cpus if stretch < 1.5 => format!("CPU time: {usage}"),
+        Resource::Cpus => format!("CPU time: {usage}, and {slowdown}"),
+        Resource::SharedCpus => {
+            format!("CPU time, lost to other programs or a quota: {usage}, yet {slowdown}")
+        }
+        Resource::Slots => format!("the gate's slots, though the CPUs had room: {usage}"),
+    }
+}
+
+fn growth(suspect: &Suspect, episode: &Episode) -> String {
+    let (who, rise) = (who(&suspect.who), suspect.rise);
+    let usual = |rise: Rise, show: fn(f64) -> String| {
+        rise.before.map_or(String::new(), |before| format!(", up from {}", show(before)))
+    };
+    match suspect.measure {
+        Measure::CpuShare => {
+            format!("{who} used {} of the CPUs{}", percent(rise.during), usual(rise, percent))
+        }
+        Measure::ConnectionsPerSecond => format!(
+            "{who} opened {:.0} connections a second{}; all clients, {:.0}",
+            rise.during,
+            usual(rise, |rate| format!("{rate:.0}")),
+            episode.connections_per_second.during
+        ),
+    }
+}
+
+fn no_suspect(episode: &Episode) -> &'static str {
+    match episode.resource {
+        Resource::SharedCpus => "not the database: look at the host's other programs",
+        _ if episode.levers.can_refuse_statements => {
+            "no shape or client grew; look for the server's own work, such as a vacuum"
+        }
+        _ => "no address opened more connections, and the gate cannot see this server's statements",
+    }
+}
+
+fn deeds(actions: Actions, levers: Levers) -> String {
+    let Actions { shed_connections, refused_statements, parked, yielding } = actions;
+    let done = [
+        (shed_connections, format!("refused {shed_connections} new connections")),
+        (refused_statements, format!("refused {refused_statements} statements")),
+        (parked, format!("made {parked} connections and requests wait")),
+        (yielding, format!("made up to {yielding} backends yield")),
+    ];
+    let done = Vec::from_iter(done.into_iter().filter(|&(count, _)| count > 0).map(|it| it.1));
+    match done.join(", ") {
+        done if !done.is_empty() => done,
+        _ if levers.observing => "only observed".into(),
+        _ => "did nothing".into(),
+    }
+}
+
+fn remedies(episode: &Episode) -> Vec<String> {
+    let levers = episode.levers;
+    let mut commands = Vec::new();
+    if episode.resource == Resource::SharedCpus {
+        return commands;
+    }
+    commands.extend(levers.observing.then(|| "set mode=enforce".into()));
+    commands.extend((episode.resource == Resource::Slots).then(|| "set limit=auto".into()));
+    // A storm is shed with no more being asked.
+    if let Some(cause) = episode.suspects.first().filter(|it| it.measure == Measure::CpuShare)
+        && levers.can_refuse_statements
+    {
+        let (name, limit) = (quoted(&cause.who.name()), (THROTTLED_SHARE * episode.cpus).ceil());
+        commands.push(match Kind::of(&cause.who) {
+            Kind::Shape => format!("throttle {name} {limit}"),
+            kind => format!("throttle --{} {name} {limit}", kind.label()),
+        });
+        commands.extend((!levers.may_refuse_statements).then(|| "set refuse=statements".into()));
+    }
+    commands
+}
+
+/// What `status` says in place of its usual sentence.
+pub fn unhelped(reason: Unhelped, stretch: f64, is_yielding: bool) -> String {
+    let beyond = if is_yielding { " beyond making long statements yield" } else { "" };
+    let cause = match reason {
+        Unhelped::OtherPrograms => {
+            "other programs or a quota take the CPUs; put such programs in a class with `elastic = true`"
+        }
+        Unhelped::Observing => {
+            "it only observes; run `dbweir set mode=enforce`, and see `dbweir why`"
+        }
+        Unhelped::BreakerOpen => "its breaker is open; see the runbook's DbweirBreakerOpen",
+        Unhelped::CannotRefuseStatements => {
+            "the load comes over open connections, and it cannot refuse this server's statements; try a fixed limit, as in `dbweir set limit=8`"
+        }
+        Unhelped::MayNotRefuseStatements => {
+            "the load comes over open connections, and it may refuse only new ones; run `dbweir set refuse=statements`, or see `dbweir why`"
+        }
+        Unhelped::ExemptStatements => {
+            "the load is work that it does not refuse, such as maintenance or a patient class's; see `dbweir why`"
+        }
+    };
+    format!(
+        "The database is saturated, at a stretch of {stretch:.0}, and the gate is not helping{beyond}, because {cause}."
+    )
+}
+
+/// As in `user "reports"`, and safe for a terminal.
+pub fn who(target: &Target) -> String {
+    match target {
+        Target::Address(_) => format!("address {}", target.name()),
+        _ => target.to_string(),
+    }
+}
+
+/// What a throttle with this limit does to its target.
+pub fn cap(limit: u32) -> String {
+    if limit == 0 { "is blocked".into() } else { format!("is throttled to {limit} at once") }
+}
+
+/// Samples can add up to a little more than there is.
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share.min(1.0))
+}
+
+pub fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+pub fn span(seconds: f64) -> String {
+    humantime::format_duration(Duration::from_secs(seconds.round() as u64)).to_string()
+}
+
+/// A client chose this name, and an operator will paste it into root's shell.
+fn quoted(name: &str) -> String {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "_-.:/".contains(letter);
+    if !name.is_empty() && name.chars().all(is_plain) {
+        name.into()
+    } else {
+        format!("'{}'", name.replace('\'', r"'\''"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_a_quoted_name_as_that_name() {
+        for name in
+            ["web", "", "a b", "it's", "$(echo x)", "`echo x`; #", "*", "~", "a\\", "отчёты"]
+        {
+            let script = format!("printf '[%s]' {}", quoted(name));
+            let output = Command::new("sh").args(["-c", &script]).output().unwrap();
+            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("[{name}]"));
+        }
+    }
+}
