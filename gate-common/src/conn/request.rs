@@ -147,11 +147,13 @@ impl Conn {
 
     fn choose_lane(&mut self, from_idle: bool, begun: bool, env: &impl Env) -> Action {
         let pacing = env.table().pacing();
-        let (lane, action) = if self.is_newcomer(env) {
+        // A fixed limit is exact, so a newcomer that has lost its slot waits like anybody else.
+        let is_limited = from_idle && pacing == Pacing::All;
+        let (lane, action) = if self.is_newcomer(env) && !is_limited {
             (Lane::Newcomers, Action::Count)
         } else if from_idle && self.is_elastic(env.table()) {
             (Lane::Elastic, Action::Admit)
-        } else if from_idle && pacing == Pacing::All {
+        } else if is_limited {
             (Lane::Requests, Action::Admit)
         } else if begun && pacing == Pacing::Transactions {
             let has_rested = env.now().since(self.idle_since) > RESTED;
