@@ -89,7 +89,7 @@ pub struct Cancel {
 }
 
 /// The most networks, and the most cgroups, in all classes of one gate.
-pub const MOST_MATCHES: u32 = 4096;
+pub const MAX_MATCHES: u32 = 4096;
 
 /// Places in the map of the refuser's listeners.
 pub const REFUSER_V4: u32 = 0;

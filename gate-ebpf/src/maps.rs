@@ -7,7 +7,7 @@ use aya_ebpf::{
     maps::{Array, CgroupArray, HashMap, LpmTrie, LruHashMap, RingBuf, SockMap},
 };
 use gate_common::{
-    abi::{Handshake, MOST_MATCHES, Offsets, Settings},
+    abi::{Handshake, MAX_MATCHES, Offsets, Settings},
     conn::Conn,
     origin::Match,
     segment::Tuple,
@@ -70,9 +70,9 @@ pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 /// Each network has the first class that has it or a network around it.
 #[map]
 pub static CLASS_NETWORKS: LpmTrie<[u8; 16], Match> =
-    LpmTrie::with_max_entries(2 * MOST_MATCHES, BPF_F_NO_PREALLOC);
+    LpmTrie::with_max_entries(2 * MAX_MATCHES, BPF_F_NO_PREALLOC);
 
 /// By cgroup id.
 #[map]
 pub static CLASS_CGROUPS: HashMap<u64, Match> =
-    HashMap::with_max_entries(2 * MOST_MATCHES, BPF_F_NO_PREALLOC);
+    HashMap::with_max_entries(2 * MAX_MATCHES, BPF_F_NO_PREALLOC);

@@ -14,7 +14,7 @@ use crate::{bpf::BpfObject, gate::Gate};
 
 pub(crate) const MEGABYTE: u64 = 1_000_000;
 /// The most that a daemon with one gate may take, up to 10,000 connections.
-pub const MOST_MEMORY: u64 = 64 * MEGABYTE;
+pub const MAX_MEMORY: u64 = 64 * MEGABYTE;
 
 pub fn megabytes(bytes: u64) -> f64 {
     bytes as f64 / MEGABYTE as f64

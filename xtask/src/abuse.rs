@@ -13,7 +13,7 @@ use lab::{
 use crate::table::{self, figure};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(60);
-const MOST_VIOLATIONS_SHOWN: usize = 20;
+const MAX_VIOLATIONS_SHOWN: usize = 20;
 
 #[derive(Args)]
 pub struct Options {
@@ -39,7 +39,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
     })?;
     print(&report);
-    for violation in report.violations.iter().take(MOST_VIOLATIONS_SHOWN) {
+    for violation in report.violations.iter().take(MAX_VIOLATIONS_SHOWN) {
         println!("{violation}");
     }
     ensure!(report.violations.is_empty(), "the soak failed, with seed {seed}");

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::signal::Load;
 
-const LEAST: f64 = 0.05;
-const MOST: f64 = 0.75;
+const MIN_SHARE: f64 = 0.05;
+const MAX_SHARE: f64 = 0.75;
 /// Steps per tick. It matters more to get out of the way than to come back.
 const UP: f64 = 0.006;
 const DOWN: f64 = 0.012;
@@ -22,7 +22,7 @@ pub struct Share {
 
 impl Default for Share {
     fn default() -> Self {
-        Self { share: LEAST, p99: 0.0, used: 0.0 }
+        Self { share: MIN_SHARE, p99: 0.0, used: 0.0 }
     }
 }
 
@@ -46,9 +46,9 @@ impl Share {
         self.p99 += (p99.as_secs_f64() - self.p99) / 3.0;
         self.used += (used.div_duration_f64(available) - self.used) / 10.0;
         if self.p99 > TARGET_P99.as_secs_f64() {
-            self.share = (self.share - DOWN).max(LEAST);
+            self.share = (self.share - DOWN).max(MIN_SHARE);
         } else if self.used >= self.share / 2.0 {
-            self.share = (self.share + UP).min(MOST);
+            self.share = (self.share + UP).min(MAX_SHARE);
         }
     }
 }
@@ -68,7 +68,7 @@ impl Bucket {
     const OWED: f64 = 30.0;
 
     pub fn new(cpus: f64, now: Instant) -> Self {
-        Self { rate: LEAST * cpus, balance: LEAST * cpus * Self::SAVED, filled: now }
+        Self { rate: MIN_SHARE * cpus, balance: MIN_SHARE * cpus * Self::SAVED, filled: now }
     }
 
     pub fn set_rate(&mut self, cpus: f64) {

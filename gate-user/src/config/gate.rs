@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use gate_common::{abi::MOST_MATCHES, origin::CLASSES, shape::ShapeId, wire::Protocol};
+use gate_common::{abi::MAX_MATCHES, origin::CLASSES, shape::ShapeId, wire::Protocol};
 use ipnet::Ipv6Net;
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::Spanned;
@@ -16,7 +16,7 @@ use crate::admission::{DropMode, Limit, Mode, Policy, Priority, Wait};
 
 /// The class of those whom no other matches.
 pub const DEFAULT_CLASS: &str = "default";
-const MOST_CGROUPS: usize = 256;
+const MAX_CGROUPS: usize = 256;
 /// Of users, databases, applications, tags and shapes together. Each sample is compared with all.
 const MAX_NAMES: usize = 1024;
 
@@ -168,9 +168,9 @@ impl GateConfig {
             let name = class.name();
             let message = if index + 1 >= CLASSES {
                 format!("a gate may have at most {} classes", CLASSES - 1)
-            } else if networks > MOST_MATCHES as usize || cgroups > MOST_CGROUPS {
+            } else if networks > MAX_MATCHES as usize || cgroups > MAX_CGROUPS {
                 format!(
-                    "a gate's classes may name at most {MOST_MATCHES} networks and {MOST_CGROUPS} cgroups"
+                    "a gate's classes may name at most {MAX_MATCHES} networks and {MAX_CGROUPS} cgroups"
                 )
             } else if names > MAX_NAMES {
                 format!(

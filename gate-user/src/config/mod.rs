@@ -28,7 +28,7 @@ pub const CONTROL_SOCKET: &str = "/run/dbweir/control.sock";
 const METRICS_LISTEN: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 18289);
 const LARGEST_FILE: u64 = 1 << 20;
-const MOST_GATES: usize = 64;
+const MAX_GATES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -88,11 +88,8 @@ impl Config {
             at: error.span().unwrap_or_default(),
             message: in_plain_words(error.message()),
         })?;
-        if let Some(gate) = config.gates.get(MOST_GATES) {
-            return Err(Mistake::at(
-                &gate.name,
-                format!("there may be at most {MOST_GATES} gates"),
-            ));
+        if let Some(gate) = config.gates.get(MAX_GATES) {
+            return Err(Mistake::at(&gate.name, format!("there may be at most {MAX_GATES} gates")));
         }
         for (index, gate) in config.gates.iter().enumerate() {
             gate.check()?;

@@ -14,7 +14,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::admission::Limit;
 
-const LONGEST_NAME: usize = 64;
+const MAX_NAME_CHARS: usize = 64;
 const HIGHEST_LIMIT: u32 = 8192;
 /// PostgreSQL cuts a name to this many bytes, so a longer one would never match.
 const MAX_SERVER_NAME: usize = 63;
@@ -79,11 +79,11 @@ impl TryFrom<String> for Name {
 
     fn try_from(name: String) -> Result<Self, String> {
         if name.trim().is_empty()
-            || name.chars().count() > LONGEST_NAME
+            || name.chars().count() > MAX_NAME_CHARS
             || super::printable(&name) != name
         {
             return Err(format!(
-                "a name must have 1 to {LONGEST_NAME} characters, and no control characters"
+                "a name must have 1 to {MAX_NAME_CHARS} characters, and no control characters"
             ));
         }
         Ok(Self(name))

@@ -1,4 +1,4 @@
-//! The daemon: four threads for each gate, and a main thread that talks to people.
+//! The daemon: a few threads for each gate, and a main thread that talks to people.
 
 mod act;
 mod classes;

@@ -96,7 +96,7 @@ impl Hooks {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", &Constants(settings), true)
-            .map_max_entries("CLOSED", if spares_time_wait { time_wait::MOST_TUPLES } else { 1 })
+            .map_max_entries("CLOSED", if spares_time_wait { time_wait::MAX_TUPLES } else { 1 })
             .load(OBJECT)
             .context("the kernel refused the gate's maps")?;
         for (name, program) in ebpf.programs_mut() {

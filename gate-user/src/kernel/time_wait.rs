@@ -12,7 +12,7 @@ use aya::maps::{HashMap, Map, MapData};
 use super::{clock::Now, sock_diag, table::Key};
 
 /// The kernel's own default for a large host.
-pub(super) const MOST_TUPLES: u32 = 1 << 17;
+pub(super) const MAX_TUPLES: u32 = 1 << 17;
 
 /// The tuples that the server, or the refuser, closed before the client did.
 #[derive(Clone)]

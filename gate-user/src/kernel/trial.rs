@@ -61,16 +61,16 @@ fn arrives(to: SocketAddr) -> Result<bool> {
     let raw = |protocol: libc::c_int| {
         Socket::new(Domain::for_address(to), Type::RAW, Some(Protocol::from(protocol)))
     };
-    let (mut ear, local) = (raw(libc::IPPROTO_TCP)?, SocketAddr::new(to.ip(), 0).into());
+    let (mut receiver, local) = (raw(libc::IPPROTO_TCP)?, SocketAddr::new(to.ip(), 0).into());
     // So that it hears only this host talking to itself, and not a busy server's clients.
-    ear.connect(&local)?;
-    ear.set_read_timeout(Some(PATIENCE))?;
+    receiver.connect(&local)?;
+    receiver.set_read_timeout(Some(PATIENCE))?;
     if raw(libc::IPPROTO_RAW)?.send_to(&packet, &local).is_err() {
         return Ok(false);
     }
     // An IPv4 raw socket is given the IP header too.
     let (start, heard_at, mut heard) = (Instant::now(), if to.is_ipv4() { 20 } else { 0 }, [0; 28]);
-    while start.elapsed() < PATIENCE && ear.read(&mut heard).is_ok() {
+    while start.elapsed() < PATIENCE && receiver.read(&mut heard).is_ok() {
         if heard[heard_at + 2..][..6] == packet[tcp_at + 2..][..6] {
             return Ok(true);
         }

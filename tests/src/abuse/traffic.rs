@@ -39,7 +39,7 @@ const PATIENCE: Duration = Duration::from_millis(700);
 /// A teller's pause after a statement has been refused.
 const BACK_OFF: Duration = Duration::from_millis(20);
 /// Bounds the backlog that a storm leaves while the daemon is away.
-const MOST_VISITORS: usize = 200;
+const MAX_VISITORS: usize = 200;
 /// Long enough for a starved machine, and for TCP to back off several times.
 const HUNG_AFTER: Duration = Duration::from_secs(120);
 
@@ -151,7 +151,7 @@ impl Shared {
             sleep_until(due).await;
             while visitors.try_join_next().is_some() {}
             let is_paused = self.at_work.try_read().is_err();
-            if visitors.len() < MOST_VISITORS && !is_paused {
+            if visitors.len() < MAX_VISITORS && !is_paused {
                 let shared = self.clone();
                 visitors.spawn(async move { shared.attend(number, 1).await });
             }

@@ -15,9 +15,9 @@ use crate::Lab;
 
 pub struct Tap {
     /// On the server's host, where a raw socket hears a segment even if ingress then drops it.
-    ear: Socket,
+    receiver: Socket,
     /// On the clients' host.
-    mouth: Socket,
+    sender: Socket,
     client: [u8; 4],
     server: [u8; 4],
     port: u16,
@@ -44,20 +44,20 @@ impl Tap {
         else {
             bail!("a tap speaks only IPv4");
         };
-        let ear = lab.network.server.raw_socket(Domain::IPV4, libc::IPPROTO_TCP)?;
-        ear.set_nonblocking(true)?;
-        ear.connect(&SocketAddr::from((client, 0)).into())?;
-        ear.set_recv_buffer_size(1 << 20)?;
-        let mouth = lab.network.client.raw_socket(Domain::IPV4, libc::IPPROTO_RAW)?;
+        let receiver = lab.network.server.raw_socket(Domain::IPV4, libc::IPPROTO_TCP)?;
+        receiver.set_nonblocking(true)?;
+        receiver.connect(&SocketAddr::from((client, 0)).into())?;
+        receiver.set_recv_buffer_size(1 << 20)?;
+        let sender = lab.network.client.raw_socket(Domain::IPV4, libc::IPPROTO_RAW)?;
         let (client, server, port) = (client.octets(), server.octets(), lab.address.port());
-        Ok(Self { ear, mouth, client, server, port })
+        Ok(Self { receiver, sender, client, server, port })
     }
 
     /// What has been heard since the last call, forgeries too, by the client's port.
     pub fn flows(&mut self) -> Result<BTreeMap<u16, Flow>> {
         let (mut flows, mut packet) = (BTreeMap::new(), vec![0; 1 << 16]);
         loop {
-            let size = match self.ear.read(&mut packet) {
+            let size = match self.receiver.read(&mut packet) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(flows),
                 size => size?,
             };
@@ -82,7 +82,7 @@ impl Tap {
             Forgery::Fin => tcp.ack(flow.ack).fin().write(&mut packet, &[]),
             Forgery::Reset => tcp.rst().write(&mut packet, &[]),
         }?;
-        self.mouth.send_to(&packet, &SocketAddr::from((self.server, 0)).into())?;
+        self.sender.send_to(&packet, &SocketAddr::from((self.server, 0)).into())?;
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use anyhow::Result;
 use lab::{
     Lab,
     client::Session,
-    footprint::{MOST_MEMORY, megabytes},
+    footprint::{MAX_MEMORY, megabytes},
     gate::Gate,
 };
 
@@ -38,6 +38,6 @@ impl Bystander {
 
 fn assert_memory_is_bounded(gate: &Gate, connections: usize) -> Result<()> {
     let memory = gate.footprint()?.memory(connections);
-    assert!(memory < MOST_MEMORY, "the daemon takes {} MB", megabytes(memory));
+    assert!(memory < MAX_MEMORY, "the daemon takes {} MB", megabytes(memory));
     Ok(())
 }

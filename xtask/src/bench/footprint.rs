@@ -5,7 +5,7 @@ use std::{thread, time::Instant};
 use anyhow::{Result, ensure};
 use lab::{
     crowd::Crowd,
-    footprint::{MOST_MEMORY, megabytes},
+    footprint::{MAX_MEMORY, megabytes},
     gate::GateOptions,
 };
 
@@ -52,7 +52,7 @@ fn footprint(bench: &mut Bench) -> Result<Vec<Row>> {
         rows(
             "memory with maps, MB, at 1,000",
             memory,
-            Target::AtMost(megabytes(MOST_MEMORY)),
+            Target::AtMost(megabytes(MAX_MEMORY)),
             GROWTH,
         ),
         rows("the daemon's CPU, ms, at 1,000", cpu, Target::None, GROWTH_OF_TIME),

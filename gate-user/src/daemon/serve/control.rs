@@ -23,7 +23,7 @@ use super::{Gates, clients::Clients};
 use crate::{activity::Target, admission::TICK, daemon::runtime::ACCEPT_RETRY};
 
 const PATIENCE: Duration = Duration::from_secs(15);
-const LONGEST_REQUEST: u64 = 4096;
+const MAX_REQUEST_BYTES: u64 = 4096;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -102,7 +102,7 @@ impl Drop for Server {
 
 async fn answer(mut stream: tokio::net::UnixStream, gates: Gates) -> Result<()> {
     let mut line = String::new();
-    BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_line(&mut line).await?;
+    BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
     let request = serde_json::from_str(&line)?;
     let answer =
         serde_json::to_vec(&carry_out(&request, &gates).map_err(|error| format!("{error:#}")))?;

@@ -317,10 +317,10 @@ impl Sim {
         let mut ran: Duration = (0..self.own_tasks).map(|_| take(1.0)).sum();
         for &(at, weight) in &working {
             let (session, share) = (&mut self.sessions[at], take(weight));
-            let Phase::Working { used, .. } = &mut session.phase else { unreachable!() };
+            let Phase::Working { used, cpu } = &mut session.phase else { unreachable!() };
             let before = std::mem::replace(used, *used + share);
             ran += share;
-            session.socket.cpu.0 += share.as_nanos() as u64;
+            session.socket.cpu.0 += share.min(*cpu - before).as_nanos() as u64;
             if (before..=before + share).contains(&QUANTUM.duration()) {
                 session.socket.task(&self.kernel).inspect(|task| {
                     task.pause(Pause::Preempted, session.socket.cpu, self.kernel.now());

@@ -20,7 +20,7 @@ const SPAN: Duration = Duration::from_secs(2);
 const TUPLES: u16 = 60_000;
 
 /// The daemon runs ahead of the database, so what it takes of their CPU is the database's loss.
-const MOST_CPU: f64 = 0.5;
+const MAX_CPU: f64 = 0.5;
 
 fn withstand(lab: &Lab, gate: &Gate, mut flood: Flood) -> Result<()> {
     let mut bystander = Bystander::new(lab)?;
@@ -36,7 +36,7 @@ fn withstand(lab: &Lab, gate: &Gate, mut flood: Flood) -> Result<()> {
     assert_memory_is_bounded(gate, 0)?;
     assert_eq!(failed_open(&status, "stale_heartbeat"), 0);
     assert!(status.breaker.as_ref().is_some_and(|why| why.contains("SYN flood")), "{status:?}");
-    assert!(cpu < MOST_CPU, "the daemon took {cpu:.2} of the database's CPU");
+    assert!(cpu < MAX_CPU, "the daemon took {cpu:.2} of the database's CPU");
     Ok(())
 }
 
