@@ -40,11 +40,12 @@ const PACKAGES: &[(&str, Sign)] = &[
     ("util-linux", Sign::Program("setpriv")),
 ];
 
-/// The servers other than PostgreSQL, and their benchmarks. The demo needs none of them.
+/// The servers other than PostgreSQL, a pooler, and benchmarks. The demo needs none of them.
 const SERVICES: &[(&str, Sign)] = &[
     ("mariadb-server", Sign::Program("mariadb-install-db")),
     ("redis-server", Sign::Program("redis-server")),
     ("redis-tools", Sign::Program("redis-benchmark")),
+    ("pgbouncer", Sign::Program("pgbouncer")),
     ("sysbench", Sign::Program("sysbench")),
     ("python3", Sign::PythonModule("socket")),
 ];

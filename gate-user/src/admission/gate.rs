@@ -153,6 +153,8 @@ impl<T> Gate<T> {
             holders: newcomers.holders + requests.holders,
             lapsed: seen.arrivals.in_service.saturating_sub(newcomers.holders),
             turnover: newcomers.finished + newcomers.lapses + requests.finished + requests.lapses,
+            finished: newcomers.finished + requests.finished,
+            held: newcomers.held + requests.held,
             waiting: newcomers_wait || requests_wait,
             over_limit: newcomers.holders.max(requests.holders) > self.plan.limit + 1,
         };

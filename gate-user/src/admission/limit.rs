@@ -49,6 +49,9 @@ pub struct Usage {
     pub lapsed: u32,
     /// Slots that were freed.
     pub turnover: u64,
+    /// Holds that ended because their work was done, and their time in all.
+    pub finished: u64,
+    pub held: Duration,
     /// Somebody was waiting for a good part of it.
     pub waiting: bool,
     /// More hold a slot than would be let in now: the last cut has not taken effect.
@@ -58,6 +61,7 @@ pub struct Usage {
 #[derive(Debug)]
 pub struct Law {
     limit: f64,
+    cpus: f64,
     aim: Aim,
     /// How long each holder lately slept.
     sleep: Duration,
@@ -75,12 +79,15 @@ struct Step {
     holders: f64,
     lapsed: f64,
     turnover: u64,
+    finished: u64,
+    held: Duration,
 }
 
 impl Law {
     pub fn new(cpus: f64) -> Self {
         Self {
             limit: floor(cpus, Aim::Loose),
+            cpus,
             aim: Aim::Loose,
             sleep: Duration::ZERO,
             step: Step::default(),
@@ -98,7 +105,9 @@ impl Law {
 
     pub fn update(&mut self, usage: Usage, aim: Aim) {
         let floor = floor(usage.cpus, aim);
-        let next = if std::mem::replace(&mut self.aim, aim) != aim {
+        // What was learned for one aim, or on other CPUs, says nothing now.
+        let next = if (self.aim, self.cpus) != (aim, usage.cpus) {
+            (self.aim, self.cpus) = (aim, usage.cpus);
             self.sleep = Duration::ZERO;
             floor
         } else if !usage.waiting {
@@ -125,6 +134,7 @@ impl Law {
         step.holders += f64::from(usage.holders);
         step.lapsed += f64::from(usage.lapsed);
         step.turnover += usage.turnover;
+        (step.finished, step.held) = (step.finished + usage.finished, step.held + usage.held);
         if is_tight && (step.turnover as f64) < self.limit && step.ticks < MAX_TICKS_PER_STEP {
             return None;
         }
@@ -133,8 +143,12 @@ impl Law {
                 .map(|sum| sum / f64::from(step.ticks));
         let asleep = (holders - runnable).max(0.0);
         if is_tight {
-            let asleep_in_all = (super::TICK * step.ticks).mul_f64(asleep);
-            self.sleep = asleep_in_all.div_f64((step.turnover as f64).max(holders).max(1.0));
+            // Both overstate a hold: a step sees few end if they began together, and the first
+            // to end may be as old as the overload.
+            let span = (super::TICK * step.ticks)
+                .div_f64((step.turnover as f64 / holders.max(1.0)).max(1.0));
+            let hold = step.held.checked_div(step.finished as u32).map_or(span, |it| it.min(span));
+            self.sleep = hold.mul_f64(asleep / holders.max(1.0));
         }
         let own = match self.aim {
             Aim::Loose => LOOSE * usage.cpus,

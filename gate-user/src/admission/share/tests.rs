@@ -250,5 +250,6 @@ fn chance_is_seldom_taken_for_overload() {
 fn statements_too_cheap_to_refuse_are_left_alone_and_the_probe_rests() {
     let run = simulate(&[stream(1, 3.0, 0.00005, 0.0..12.0)], 32, 1.0, 12.0, 1);
     assert_eq!(run.last_refusal(), 0.0);
-    assert!(run.probed_ticks < 20, "{}", run.probed_ticks);
+    // A look of a second, before and after its rest.
+    assert!(run.probed_ticks <= 20, "{}", run.probed_ticks);
 }

@@ -15,7 +15,18 @@ use crate::admission::{
 
 fn usage(cpus: f64, runnable: f64, holders: u32, waiting: bool) -> Usage {
     let turnover = holders.into();
-    Usage { cpus, runnable, holders, lapsed: 0, turnover, waiting, over_limit: false }
+    let (finished, held) = (turnover, Duration::ZERO);
+    Usage {
+        cpus,
+        runnable,
+        holders,
+        lapsed: 0,
+        turnover,
+        finished,
+        held,
+        waiting,
+        over_limit: false,
+    }
 }
 
 proptest! {

@@ -106,8 +106,10 @@ fn a_storm_whose_clients_pause_before_they_work_keeps_most_of_its_goodput() {
                 Job { think: millis(think), sleep: millis(sleep), ..Job::connection(millis(20)) };
             let deadline = millis(500 + 3 * sleep / 2);
             let mut sim = impatient(Policy::default(), cpus, deadline);
-            sim.offer(job, 3.0, 6.0);
-            let goodput = goodput(sim.offer(job, 3.0, 10.0), job, cpus, deadline);
+            // Those that sleep in their statement all get in until the first gives up, and what
+            // they have asked for by then takes three times as long to clear.
+            sim.offer(job, 3.0, if sleep > 0 { 9.0 } else { 5.0 });
+            let goodput = goodput(sim.offer(job, 3.0, 6.0), job, cpus, deadline);
             assert!(goodput > 0.8, "{cpus} CPUs, {think} and {sleep} ms: {goodput}");
         }
     }

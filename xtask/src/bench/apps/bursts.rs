@@ -59,7 +59,7 @@ fn patient(bench: &mut Bench, arrivals: Arrivals, cost: Duration) -> Result<Vec<
 /// Each client looks cheap and idle, before it asks for its work.
 fn storm_with_pause(bench: &mut Bench) -> Result<Vec<Row>> {
     const STORM: Storm = Storm { overload: 3.0, ..storm::USUAL };
-    let span = bench.span(6);
+    let span = bench.span(storm::SECONDS);
     let window = STORM.window(span)?;
     let capacity = pgbench::capacity(&bench.lab, STORM.cost, CAPACITY_SPAN)?;
     let load = STORM.load(bench.lab.cpu_query(STORM.cost), capacity, span);
