@@ -12,7 +12,7 @@ const CROWD: usize = 16;
 /// What each of the crowd asks for: within its lease, and together most of a second.
 const CROWD_COST: Duration = ms(50);
 
-/// Younger connections are newcomers, whose requests are not parked.
+/// Younger connections are newcomers, which have a lane of their own.
 const SETTLING: Duration = ms(600);
 
 /// A gate with one slot, and a crowd that queues for it ahead of the session under test.

@@ -114,7 +114,8 @@ fn copy_in_and_out() -> Result<()> {
 #[test]
 fn a_notification_reaches_a_listener_whose_request_is_parked() -> Result<()> {
     converse(|lab, line, session| {
-        let mut notifier = lab.connect()?;
+        // On the Unix socket, so that it does not wait behind the listener.
+        let mut notifier = Session::open(&lab.clients, lab.local_target())?;
         session.query("LISTEN news")?;
         line.park(session, &[Simple("SELECT 'mine'")])?;
         notifier.query("NOTIFY news, 'extra'")?;
