@@ -4,12 +4,14 @@ mod abuse;
 mod bad_query;
 mod bench;
 mod demo;
+mod guest;
 mod kernel;
 mod load;
 mod package;
 mod setup;
 mod shell;
 mod storm;
+mod systemd;
 mod table;
 mod test;
 
@@ -42,7 +44,7 @@ enum Task {
     Abuse(abuse::Options),
     /// Offer a server queries in open loop, each on a new connection or over a pool
     Load(load::Options),
-    /// Make a .deb and a tarball in target/package
+    /// Make a .deb, an .rpm and a tarball in target/package
     Package,
     /// Started by the bench
     #[command(subcommand, hide = true)]

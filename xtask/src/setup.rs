@@ -8,7 +8,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{drivers, process::Run};
 
 use crate::shell;
@@ -73,7 +73,14 @@ const PACKAGERS: &[(&str, Sign)] = &[
     ("binutils", Sign::Program("strip")),
     ("dpkg", Sign::Program("dpkg-deb")),
     ("dpkg-dev", Sign::Program("dpkg-shlibdeps")),
+    ("lowdown", Sign::Program("lowdown")),
+    ("rpm", Sign::Program("rpmbuild")),
 ];
+const CARGO_DEB: &str = "cargo-deb@3.8.0";
+
+/// To make a guest's disk.
+const BOOTSTRAPPERS: &[(&str, Sign)] =
+    &[("mmdebstrap", Sign::Program("mmdebstrap")), ("e2fsprogs", Sign::Program("mkfs.ext4"))];
 
 /// What the tests judge the package, the dashboard and the alert rules with.
 const CHECKERS: &[(&str, Sign)] = &[
@@ -125,8 +132,21 @@ pub fn install_peers() -> Result<()> {
     install_packages(PEERS)
 }
 
-pub fn install_packagers() -> Result<()> {
-    install_packages(PACKAGERS)
+/// Gives the path of cargo-deb.
+pub fn install_packagers() -> Result<PathBuf> {
+    install_packages(PACKAGERS)?;
+    let root = env::home_dir().context("HOME is not set")?.join(".cache/dbweir").join(CARGO_DEB);
+    let program = root.join("bin/cargo-deb");
+    if !program.exists() {
+        eprintln!("Installing {CARGO_DEB} in {}", root.display());
+        let options = ["--locked", "--debug", "--no-default-features", "--root"];
+        shell::run(shell::cargo().args(["install", CARGO_DEB]).args(options).arg(&root))?;
+    }
+    Ok(program)
+}
+
+pub fn install_bootstrappers() -> Result<()> {
+    install_packages(BOOTSTRAPPERS)
 }
 
 pub fn install_emulators() -> Result<()> {

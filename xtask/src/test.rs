@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::Args;
 use lab::{gate::BINARY_VARIABLE, process::Run};
 
-use crate::{kernel, package, setup, shell};
+use crate::{kernel, package, setup, shell, systemd};
 
 #[derive(Args)]
 pub struct Options {
@@ -22,10 +22,16 @@ pub struct Options {
     /// Only load the programs, on the newest kernels too
     #[arg(long, requires = "kernel")]
     load_only: bool,
+    /// Instead, boot a small Debian, and upgrade, use and purge the package under its systemd
+    #[arg(long, conflicts_with_all = ["kernel", "filter"])]
+    systemd: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let (binary, filter) = (shell::build()?, options.filter.as_deref());
+    if options.systemd {
+        return systemd::test(&package::build(&binary)?.deb);
+    }
     if options.kernel.is_empty() {
         return on_this_kernel(&binary, filter);
     }

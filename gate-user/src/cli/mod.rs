@@ -49,6 +49,20 @@ enum Command {
     /// Change tunables until the next reload, even across restarts; `set mode=observe` is the off switch
     Set {
         /// Of mode, refuse, limit, target, drop_mode, grace_count and newest_first
+        ///
+        /// mode=enforce or observe: observe touches nothing, and only counts.
+        ///
+        /// refuse=connections or statements: what may be refused under overload.
+        ///
+        /// limit=auto, or a number up to 8192: how many may be served at once.
+        ///
+        /// target=1ms to 1s: how long new connections wait under overload.
+        ///
+        /// drop_mode=jump, slow or both: how shedding starts. Only jump spares bursts.
+        ///
+        /// grace_count=1 to 1000: CoDel's steps before its first drop.
+        ///
+        /// newest_first=true or false: who is let in first under overload.
         #[arg(required = true, value_name = "KEY=VALUE")]
         settings: Vec<String>,
         /// The gate to change [default: all]

@@ -92,9 +92,33 @@ fn the_tarball_has_the_same_files() -> Result<()> {
     tar.args(["--extract", "--strip-components=1", "--file"]).arg(package("gz")?);
     tar.current_dir(&tarball).run()?;
     let mut diff = Command::new("diff");
-    diff.args(["--recursive", "--brief", "--exclude=changelog.gz"]);
+    diff.args(["--recursive", "--brief"]);
     let output = diff.args([deb.0.path(), tarball.path()]).output()?;
     assert!(output.status.success(), "{output:?}");
+    Ok(())
+}
+
+#[test]
+fn the_rpm_has_the_same_binary_and_needs_no_newer_glibc_than_rhel_9() -> Result<()> {
+    let ask = |what| Command::new("rpm").args(["--query", what]).arg(package("rpm")?).run();
+    let sum = Command::new("sha256sum").arg(Unpacked::new()?.path(BINARY)).run()?;
+    let (files, needs) = (ask("--dump")?, ask("--requires")?);
+    assert!(files.lines().any(|it| it.starts_with("/usr/bin/dbweir ") && it.contains(&sum[..64])));
+    let minor = |need: &str| need.split_once("(GLIBC_2.")?.1.split([')', '.']).next()?.parse().ok();
+    assert!(needs.lines().filter_map(minor).max().is_some_and(|it: u32| it <= 34), "{needs}");
+    Ok(())
+}
+
+#[test]
+fn the_man_pages_name_the_keys_and_their_values() -> Result<()> {
+    let files = Unpacked::new()?;
+    for (page, words) in [
+        ("man5/dbweir.toml.5.gz", ["metrics_listen", "tls_cert", "patient"]),
+        ("man1/dbweir-set.1.gz", ["observe", "statements", "jump"]),
+    ] {
+        let text = Command::new("zcat").arg(files.path("usr/share/man").join(page)).run()?;
+        assert!(words.iter().all(|word| text.contains(word)), "{text}");
+    }
     Ok(())
 }
 

@@ -15,8 +15,7 @@ use lab::{
 use nix::unistd::{User, geteuid};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::debian::Kernel;
-use crate::setup;
+use crate::{guest::Kernel, setup};
 
 /// Those that busybox lacks, or has too little of.
 const PROGRAMS: [&str; 5] = ["ip", "ldd", "openssl", "setpriv", "unshare"];
