@@ -3,7 +3,7 @@
 use std::{
     os::unix::net::UnixDatagram,
     path::PathBuf,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, Mutex},
     thread::{self, JoinHandle},
 };
 
@@ -18,6 +18,7 @@ use super::{
         weigher::Weigher,
     },
     grant::{Granter, Peers},
+    mailbox::Mailbox,
     sense::{
         site::{self, Site},
         snapshot,
@@ -91,8 +92,12 @@ impl Running {
             let _links = [tracing, hooks.steer_to(refuser.listeners())?];
             let ledger = Ledger::create(&host.control_socket, port)?;
             let (weigher, weigher_handle) = Weigher::new(state.clone(), maps.reweighs, ledger)?;
-            let (readings, inbox) = mpsc::sync_channel(1);
-            let peers = Peers { readings: inbox, refuser: handle.clone(), weigher: weigher_handle };
+            let readings = Mailbox::default();
+            let peers = Peers {
+                readings: readings.clone(),
+                refuser: handle.clone(),
+                weigher: weigher_handle,
+            };
             let granter = Granter::new(state.clone(), peers, maps.events, Replayer::open()?, cpus);
             let parts = Parts {
                 hooks,

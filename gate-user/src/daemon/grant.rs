@@ -4,7 +4,7 @@
 
 use std::{
     os::fd::AsFd,
-    sync::{Arc, mpsc::Receiver},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -27,6 +27,7 @@ use super::{
         weigher::{Orders, WeigherHandle},
     },
     classes::Classes,
+    mailbox::Mailbox,
     sense::{
         census::Roster,
         counters::{Counters, Reading},
@@ -65,7 +66,7 @@ const HALF_WRITTEN: Duration = Duration::from_micros(100);
 
 /// The other threads, as this one knows them.
 pub struct Peers {
-    pub readings: Receiver<(Reading, Roster)>,
+    pub readings: Mailbox<(Reading, Roster)>,
     pub refuser: RefuserHandle,
     pub weigher: WeigherHandle,
 }
@@ -173,7 +174,7 @@ impl Granter {
             self.classes = classes;
             self.publish();
         }
-        if let Ok((reading, roster)) = self.peers.readings.try_recv() {
+        if let Some((reading, roster)) = self.peers.readings.take() {
             self.tick(reading, roster, now);
         } else if !self.copies.is_empty() && now.instant >= self.next_sweep {
             let counts = Lane::ALL.map(|lane| self.state.table.slots(lane).count());

@@ -5,6 +5,7 @@ mod classes;
 mod gate;
 mod grant;
 mod inbox;
+mod mailbox;
 mod overrides;
 mod runtime;
 mod sense;

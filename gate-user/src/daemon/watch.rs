@@ -5,7 +5,7 @@
 use std::{
     collections::HashSet,
     os::fd::AsFd,
-    sync::{Arc, mpsc::SyncSender},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -17,6 +17,7 @@ use tracing::{info, warn};
 use super::{
     act::{probe::Probe, quotas::Elastic, refuser::RefuserHandle, tagger::Tagger},
     classes::Classes,
+    mailbox::Mailbox,
     sense::{
         census::{Census, Roster},
         counters::Reading,
@@ -53,7 +54,7 @@ pub struct Parts {
     pub elastic: Elastic,
     pub statements: Statements,
     pub time_wait: Option<TimeWait>,
-    pub readings: SyncSender<(Reading, Roster)>,
+    pub readings: Mailbox<(Reading, Roster)>,
 }
 
 pub struct Watcher {
@@ -148,8 +149,7 @@ impl Watcher {
             cancels_work: self.attachment.as_ref().is_none_or(|at| at.cancels_work),
             hooks_moved: self.hooks_moved,
         };
-        // A grant thread that has not taken the last one is better off without a backlog.
-        self.hooks_moved &= self.parts.readings.try_send((reading, roster)).is_err();
+        self.hooks_moved &= !self.parts.readings.offer((reading, roster));
         self.state.grant_thread.wake();
         load
     }

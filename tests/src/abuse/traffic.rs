@@ -162,8 +162,13 @@ impl Shared {
     async fn attend(&self, number: usize, transfers: usize) {
         let at_work = self.at_work.read().await;
         let (restarted, disrupted) = (self.database_restarts.watch(), self.disruptions.watch());
+        let is_plaintext = number.is_multiple_of(2);
         let mut link = match timeout(PATIENCE, Link::open(&self.destinations[number % 2])).await {
             Ok(Ok(link)) => link,
+            // The gate cannot tell it from a fallback of the same login's that it refused under TLS.
+            Ok(Err(error)) if is_plaintext && error.kind() == io::ErrorKind::UnexpectedEof => {
+                return self.books().refused += 1;
+            }
             Ok(Err(error)) => return self.books().login_failed(&error, restarted() || disrupted()),
             Err(_) => return self.books().logins_cut_short += 1,
         };

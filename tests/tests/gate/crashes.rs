@@ -205,6 +205,7 @@ time.sleep(60)";
         lab.ask("SELECT 1")?;
         Ok(failed_open(&gate.status()?, "stale_heartbeat") > 0)
     })?;
+    assert!(gate.status()?.summary.contains("stuck"));
     drop(holder);
     weather_a_storm(&lab, &gate).map(drop)
 }

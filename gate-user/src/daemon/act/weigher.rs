@@ -7,7 +7,7 @@ use std::{
     os::fd::AsFd,
     sync::{
         Arc,
-        mpsc::{self, Receiver, SyncSender, TryRecvError},
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Instant,
 };
@@ -19,7 +19,7 @@ use tracing::warn;
 use super::guardian::Guardian;
 use crate::{
     admission::{TICK, Weights},
-    daemon::{sense::census::Roster, state::GateState},
+    daemon::{mailbox::Mailbox, sense::census::Roster, state::GateState},
     kernel::{
         privileges::{self, Urgency},
         table::Reweighs,
@@ -35,33 +35,32 @@ pub struct Orders {
 }
 
 /// The grant thread's end. Dropping it puts every weight back.
-pub struct WeigherHandle {
-    // Fields drop in order: the thread must wake to find the channel closed.
-    orders: SyncSender<Orders>,
-    wake: WakeOnDrop,
-}
+pub struct WeigherHandle(Arc<Shared>);
 
-struct WakeOnDrop(Arc<Wake>);
-
-impl Drop for WakeOnDrop {
-    fn drop(&mut self) {
-        self.0.wake();
-    }
+struct Shared {
+    orders: Mailbox<Orders>,
+    is_closed: AtomicBool,
+    wake: Wake,
 }
 
 impl WeigherHandle {
     pub fn send(&self, orders: Orders) {
-        // A thread that has not taken the last ones is better off without a backlog.
-        let _ = self.orders.try_send(orders);
-        self.wake.0.wake();
+        self.0.orders.offer(orders);
+        self.0.wake.wake();
+    }
+}
+
+impl Drop for WeigherHandle {
+    fn drop(&mut self) {
+        self.0.is_closed.store(true, SeqCst);
+        self.0.wake.wake();
     }
 }
 
 pub struct Weigher {
     state: Arc<GateState>,
     events: Reweighs,
-    inbox: Receiver<Orders>,
-    wake: Arc<Wake>,
+    shared: Arc<Shared>,
     orders: Option<(Orders, Instant)>,
     lowered: HashMap<u32, Lowered>,
     guardian: Guardian,
@@ -83,24 +82,29 @@ impl Weigher {
         events: Reweighs,
         ledger: Ledger,
     ) -> Result<(Self, WeigherHandle)> {
-        let ((orders, inbox), wake) = (mpsc::sync_channel(1), Arc::new(Wake::new()?));
-        let handle = WeigherHandle { orders, wake: WakeOnDrop(wake.clone()) };
+        let (orders, is_closed) = Default::default();
+        let shared = Arc::new(Shared { orders, is_closed, wake: Wake::new()? });
+        let handle = WeigherHandle(shared.clone());
         let (guardian, lowered) = (Guardian::start(&ledger)?, HashMap::new());
-        Ok((Self { state, events, inbox, wake, orders: None, lowered, guardian, ledger }, handle))
+        Ok((Self { state, events, shared, orders: None, lowered, guardian, ledger }, handle))
     }
 
     pub fn run(mut self) {
         privileges::schedule(Urgency::Ahead);
         loop {
             let timeout = self.orders.is_some().then_some(TICK.into());
-            let mut fds = [self.events.as_fd(), self.wake.as_fd()]
+            let mut fds = [self.events.as_fd(), self.shared.wake.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             // An interruption only makes for an early turn.
             let _ = ppoll(&mut fds, timeout, None);
-            let is_woken = fds[1].any() == Some(true);
-            let result = match is_woken.then(|| self.take_orders()) {
-                Some(Err(TryRecvError::Disconnected)) => return,
-                Some(Ok(orders)) => self.follow(Some(orders)),
+            if fds[1].any() == Some(true) {
+                self.shared.wake.clear();
+            }
+            if self.shared.is_closed.load(SeqCst) {
+                return;
+            }
+            let result = match self.shared.orders.take() {
+                Some(orders) => self.follow(Some(orders)),
                 _ if self.orders.as_ref().is_some_and(|it| it.1.elapsed() > ORDERS_LAST * TICK) => {
                     self.follow(None)
                 }
@@ -110,16 +114,6 @@ impl Weigher {
             if let Err(error) = result.and(pids.into_iter().try_for_each(|pid| self.reweigh(pid))) {
                 self.give_up(&error);
             }
-        }
-    }
-
-    fn take_orders(&self) -> Result<Orders, TryRecvError> {
-        self.wake.clear();
-        let orders = self.inbox.try_recv()?;
-        // The wake-up that was just cleared may have been the last one too.
-        match self.inbox.try_recv() {
-            Err(TryRecvError::Empty) => Ok(orders),
-            newer => newer,
         }
     }
 

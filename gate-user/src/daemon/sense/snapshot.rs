@@ -15,9 +15,11 @@ use crate::{
         classes::Class,
         state::{ClassReport, GateState},
     },
+    kernel::clock::Now,
     snapshot::{ClassSnapshot, Detail, Distribution, GateSnapshot, Hold},
 };
 
+const STALE: &str = "Letting everything in, because one of the daemon's threads is stuck.";
 const SHEDDING_STATEMENTS: &str =
     "Refusing the heaviest statements, because more arrive than the database can finish.";
 
@@ -123,6 +125,7 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         attached: detached.is_none(),
         summary: match detached {
             Some(trouble) => format!("Detached, because {trouble}."),
+            None if table.is_stale(Now::read().stamp) => STALE.into(),
             None if statements.shedding => SHEDDING_STATEMENTS.into(),
             None => summary(plan, waiting_connections, waiting_requests, yielding),
         },
