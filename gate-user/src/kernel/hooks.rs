@@ -310,9 +310,13 @@ fn netns_cookie() -> Result<u64> {
 
 /// Loading parses the kernel's BTF, and the allocator would keep those 20 MB for ever.
 pub fn give_memory_back() {
-    // SAFETY: it only releases pages that are free.
+    // SAFETY: these only release pages that are free.
     #[cfg(target_env = "gnu")]
     unsafe {
+        // Having freed blocks so large, glibc would keep the next, such as a server's program.
+        for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+            libc::mallopt(threshold, 1 << 20);
+        }
         libc::malloc_trim(0);
     }
 }

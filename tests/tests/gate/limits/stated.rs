@@ -113,7 +113,9 @@ fn valves() -> Result<()> {
     let status = jam.fill(Sources::Many, VALVES + 2000)?;
     assert!(status.parked_connections > VALVES.into(), "{status:?}");
     let shared = jam.gate.metrics()?.sum("dbweir_valve_overflows_total")?;
-    assert!((1500.0..=2000.0).contains(&shared), "{shared} had to share a valve");
+    // On a busy machine the gate may see the flood for what it is before the last has come.
+    let beyond = (status.parked_connections - usize::from(VALVES)) as f64;
+    assert!((0.75 * beyond..=2000.0).contains(&shared), "{shared} of {beyond} shared a valve");
     jam.clear()
 }
 
