@@ -155,7 +155,8 @@ impl<T> Gate<T> {
             turnover: newcomers.finished + newcomers.lapses + requests.finished + requests.lapses,
             finished: newcomers.finished + requests.finished,
             held: newcomers.held + requests.held,
-            waiting: newcomers_wait || requests_wait,
+            // The law rests under a fixed limit, since nothing would come of its steps.
+            waiting: (newcomers_wait || requests_wait) && self.policy.limit == Limit::Auto,
             over_limit: newcomers.holders.max(requests.holders) > self.plan.limit + 1,
         };
         let aim = match self.overload.state() {

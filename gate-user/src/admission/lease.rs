@@ -34,6 +34,8 @@ pub struct Holder {
 pub enum Sleep {
     /// It may be waiting for another session, which may be parked.
     Lock,
+    /// It waits for its client, on a connection whose replies cannot be read.
+    Idle,
     Other,
 }
 
@@ -90,7 +92,7 @@ impl Leases {
         }
         let is_lenient = may_pause || fixed || holder.lane == Lane::Elastic;
         let lease = self.lease(holder.lane) + if is_lenient { PAUSE } else { Duration::ZERO };
-        let sleeps = || sleep().is_some_and(|why| why == Sleep::Lock || !fixed);
+        let sleeps = || sleep().is_some_and(|why| why != Sleep::Other || !fixed);
         (holder.held >= lease || (is_quiet && sleeps())).then_some(Lapse::Expired)
     }
 }

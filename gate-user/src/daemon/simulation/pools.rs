@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::sim::*;
+use crate::admission::Policy;
 
 #[test]
 fn no_statement_is_parked_however_busy_its_pool() {
@@ -24,6 +25,14 @@ fn a_fixed_limit_holds_for_statements_that_sleep() {
         sim.run(10.0);
         assert!(sim.run(5.0).iter().all(|tick| tick.waiters >= 36), "{sleep} ms");
     }
+}
+
+#[test]
+fn a_fixed_limit_leaves_no_trace_in_the_automatic_one() {
+    let (mut sim, at_rest) = (Sim::with(fixed(2), 1.0, 1), Sim::new(1.0).gate.plan().limit);
+    sim.burst(Job::pooled(millis(5)), 32);
+    sim.run(2.0);
+    assert_eq!(sim.gate.set_policy(Policy::default(), sim.now).limit, at_rest);
 }
 
 #[test]

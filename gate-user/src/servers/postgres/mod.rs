@@ -34,6 +34,7 @@ fn role(member: Member) -> Option<Role> {
 fn why_asleep(pid: u32) -> Sleep {
     let title = task::title(pid).unwrap_or_default();
     match Title::parse(&title) {
+        Some(Title::Backend(it)) if it.activity.starts_with("idle") => Sleep::Idle,
         Some(Title::Backend(Session { activity, .. }))
             if !activity.is_empty() && !activity.ends_with("waiting") =>
         {
