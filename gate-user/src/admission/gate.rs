@@ -140,11 +140,12 @@ impl<T> Gate<T> {
         self.breaker.watch_handshakes(seen.handshakes, newcomers_wait, load.cpus);
         self.breaker.watch_replays(seen.replays, now);
         self.bucket.set_rate(seen.elastic_share * load.cpus);
-        let finished = seen.lanes.map(|lane| (lane.finished, lane.held));
-        self.leases.update(finished, load.stretch().max(queued));
-        let (statements, blocked) = (seen.statements, seen.blocked);
-        self.trial.update(Work { statements, blocked, waiting: requests_wait }, &load);
+        // Under a fixed limit the trial and the law rest, since nothing would come of their steps.
+        let is_auto = self.policy.limit == Limit::Auto;
+        let (statements, blocked) = (seen.statements, if is_auto { seen.blocked } else { 0 });
+        self.trial.update(Work { statements, blocked, waiting: requests_wait && is_auto }, &load);
         self.review_overload(seen, &load, now);
+        self.leases.update(&seen.lanes, load.stretch().max(queued), self.overload.state());
 
         let [newcomers, requests, _] = seen.lanes;
         let usage = Usage {
@@ -155,8 +156,7 @@ impl<T> Gate<T> {
             turnover: newcomers.finished + newcomers.lapses + requests.finished + requests.lapses,
             finished: newcomers.finished + requests.finished,
             held: newcomers.held + requests.held,
-            // The law rests under a fixed limit, since nothing would come of its steps.
-            waiting: (newcomers_wait || requests_wait) && self.policy.limit == Limit::Auto,
+            waiting: (newcomers_wait || requests_wait) && is_auto,
             over_limit: newcomers.holders.max(requests.holders) > self.plan.limit + 1,
         };
         let aim = match self.overload.state() {

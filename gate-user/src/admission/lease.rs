@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use gate_common::slots::Lane;
 
+use super::{Slotted, State};
+
 /// A transaction that has waited this long for its client is not using the CPU that its slot
 /// stands for. It is a round trip within a data centre, and a little more.
 const CLIENT_NAP: Duration = Duration::from_millis(1);
 /// The same for a login, and for a backend that sleeps, which takes a system call to find out.
 const NAP: Duration = Duration::from_millis(10);
-/// In an overload, newcomers keep their slots through a pause of this length. Otherwise more would
-/// log in meanwhile, and all their work would come at once.
+/// In a storm whose clients pause, newcomers keep their slots through a pause of this length.
+/// Otherwise more would log in meanwhile, and all their work would come at once. In any other storm
+/// a few idle sessions would only keep everybody out.
 const PAUSE: Duration = Duration::from_secs(1);
 /// A holder that works on may have this much CPU time, and then several of its lane's usual holds.
 const ALLOWANCE: Duration = Duration::from_millis(50);
@@ -52,15 +55,23 @@ pub struct Leases {
     /// Holds that ended, and their seconds.
     recent: [(f64, f64); Lane::COUNT],
     stretch: f64,
+    /// Newcomers' slots that lapsed lately, and whether those have outnumbered the ones that were
+    /// used to the end since it was last calm.
+    lapses: f64,
+    clients_pause: bool,
 }
 
 impl Leases {
-    pub fn update(&mut self, finished: [(u64, Duration); Lane::COUNT], stretch: f64) {
+    pub fn update(&mut self, lanes: &[Slotted; Lane::COUNT], stretch: f64, state: State) {
         self.stretch = stretch;
-        for ((count, seconds), (more, held)) in self.recent.iter_mut().zip(finished) {
+        for ((count, seconds), lane) in self.recent.iter_mut().zip(lanes) {
             (*count, *seconds) =
-                (FADE * *count + more as f64, FADE * *seconds + held.as_secs_f64());
+                (FADE * *count + lane.finished as f64, FADE * *seconds + lane.held.as_secs_f64());
         }
+        let newcomers = Lane::Newcomers as usize;
+        self.lapses = FADE * self.lapses + lanes[newcomers].lapses as f64;
+        self.clients_pause |= self.lapses > self.recent[newcomers].0;
+        self.clients_pause &= state != State::Calm;
     }
 
     /// The allowance grows with the crowd, so that lapses cannot feed a collapse before any hold
@@ -80,7 +91,7 @@ impl Leases {
         fixed: bool,
         sleep: impl FnOnce() -> Option<Sleep>,
     ) -> Option<Lapse> {
-        let may_pause = overloaded && holder.lane == Lane::Newcomers;
+        let may_pause = overloaded && self.clients_pause && holder.lane == Lane::Newcomers;
         let nap = match holder.lane {
             _ if may_pause => PAUSE,
             Lane::Requests | Lane::Elastic if holder.awaits_client => CLIENT_NAP,

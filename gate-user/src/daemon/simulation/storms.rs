@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::sim::*;
-use crate::admission::{DropMode, Policy, State};
+use crate::admission::{DropMode, Policy, State, Wait};
 
 /// With clients that give up a while after their deadline.
 fn impatient(policy: Policy, cpus: f64, deadline: Duration) -> Sim {
@@ -113,6 +113,16 @@ fn a_storm_whose_clients_pause_before_they_work_keeps_most_of_its_goodput() {
             assert!(goodput > 0.8, "{cpus} CPUs, {think} and {sleep} ms: {goodput}");
         }
     }
+}
+
+#[test]
+fn sessions_that_log_in_and_stay_idle_do_not_stall_a_storm() {
+    let (mut sim, job) = (usual(), Job::connection(millis(20)));
+    sim.offer(job, 10.0, 2.0);
+    sim.burst(Job { think: millis(60_000), ..job }.from(1, 50, Wait::Bounded), 8);
+    let ticks = sim.offer(job, 10.0, 2.0);
+    assert!(ticks.iter().all(|tick| !tick.refused.contains(&1)));
+    assert!(goodput(ticks, job, 1.0, millis(500)) > 0.85);
 }
 
 #[test]

@@ -19,6 +19,9 @@ use crate::bench::{
 const LIMIT: u32 = 4;
 const SESSIONS: usize = 40;
 
+/// Until then the sessions are newcomers, whose lane has as many slots again.
+const SETTLING: Duration = Duration::from_millis(600);
+
 /// Too short a time for the sessions to read much of the table back in.
 const EVICT_EVERY: Duration = Duration::from_millis(50);
 
@@ -63,8 +66,9 @@ fn measure(bench: &mut Bench, source: &str, table: Option<&File>) -> Result<Vec<
     let requests = Requests::patient(arrivals, [RequestKind::query("cheap", sql)]);
     let run = |lab: &Lab| {
         lab.ask("TRUNCATE spans")?;
-        let load =
-            requests.clone().start(&Connections::pool(&lab.clients, lab.target(), SESSIONS)?);
+        let pool = Connections::pool(&lab.clients, lab.target(), SESSIONS)?.warm_up("SELECT 1")?;
+        thread::sleep(SETTLING);
+        let load = requests.clone().start(&pool);
         while let Some(table) = table.filter(|_| !load.remaining().is_zero()) {
             posix_fadvise(table, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
             thread::sleep(EVICT_EVERY);
