@@ -58,7 +58,7 @@ pub struct Task {
     /// The PID of the task that it has inherited a lowered weight from.
     heir_of: Word,
     // The daemon writes the rest.
-    /// With `CANCELLED` above it. One thread writes both.
+    /// With `CANCELLED` above it. One thread writes both, and a close clears them.
     login_class: Word,
     lowered: Word,
     /// What the daemon has found the task to be. Zero for a new one.
@@ -119,6 +119,11 @@ impl Task {
     /// Whether a request has come, and no byte of its reply has left.
     pub fn is_unanswered(&self) -> bool {
         self.has(UNANSWERED)
+    }
+
+    /// Whether a request has come, and it has had no CPU time since.
+    pub fn is_starting(&self) -> bool {
+        self.is_unanswered() && self.cpu.get() == self.cpu_before.get()
     }
 
     /// Whether its client hung up before the reply.
@@ -266,8 +271,10 @@ impl Task {
         self.change(0, UNANSWERED);
     }
 
-    /// Its connection is closed.
+    /// Its connection is closed. The next one that a thread serves must not have this one's class.
     pub(crate) fn part(&self) {
+        self.client.set(self.client.get() & !0xff);
+        self.login_class.set(0);
         self.change(0, UNANSWERED | ABANDONED);
     }
 
@@ -384,6 +391,17 @@ mod tests {
         assert!(!work(task, 3, Pause::Sleep) && work(task, 3, Pause::Sleep) && task.is_long());
         task.answer();
         assert!(work(task, 1, Pause::Sleep) && !task.is_long());
+    }
+
+    #[test]
+    fn a_thread_loses_its_classes_with_its_connection() {
+        let table = table(1);
+        let task = table.tasks().enrol(7, Nanos(0));
+        task.serve(Serves::Client, ClassId(1));
+        task.set_login_class(ClassId(2));
+        task.part();
+        assert_eq!([task.class(), task.login_class()], [ClassId(0); 2]);
+        assert_eq!(task.serves(), Serves::Client);
     }
 
     #[test]

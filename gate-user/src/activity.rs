@@ -77,6 +77,8 @@ pub struct Activity {
     pub shedding: bool,
     /// Whether the probe on statements is attached.
     pub probing: bool,
+    /// The server does not tell what its clients call themselves.
+    pub lacks_applications: bool,
     /// Why statements cannot be seen.
     pub unreadable: Option<String>,
     /// Why statements cannot be refused.

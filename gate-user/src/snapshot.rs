@@ -87,7 +87,9 @@ pub struct GateSnapshot {
 
 impl GateSnapshot {
     pub fn sees_statements(&self) -> bool {
-        self.attached && self.protocol == "postgres" && self.statements.unreadable.is_none()
+        self.attached
+            && ["postgres", "mysql"].contains(&&*self.protocol)
+            && self.statements.unreadable.is_none()
     }
 
     pub fn can_refuse_statements(&self) -> bool {
@@ -107,7 +109,7 @@ impl GateSnapshot {
     }
 }
 
-/// What the gate does to PostgreSQL's statements.
+/// What the gate does to statements.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StatementsSnapshot {
     pub shedding: bool,

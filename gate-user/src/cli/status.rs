@@ -162,6 +162,7 @@ fn describe(gate: &GateSnapshot) -> String {
     let rows: String = rows
         .into_iter()
         .chain(statements(&gate.statements).map(|text| ("statements", text)))
+        .chain(gate.cannot_yield.iter().map(|why| ("yielding", format!("off, because {why}"))))
         .chain(elastic)
         .chain(classes)
         .map(|(label, text)| row(label, &text))

@@ -35,6 +35,7 @@ pub struct GateConfig {
     newest_first: Option<bool>,
     tls_cert: Option<Spanned<PathBuf>>,
     tls_key: Option<Spanned<PathBuf>>,
+    option_file: Option<PathBuf>,
     #[serde(default, rename = "class")]
     pub classes: Vec<ClassConfig>,
 }
@@ -143,14 +144,24 @@ impl GateConfig {
         Some((self.tls_cert.as_ref()?.get_ref(), self.tls_key.as_ref()?.get_ref()))
     }
 
+    /// The file with the account by which MariaDB's statements are killed.
+    pub fn option_file(&self) -> Option<&Path> {
+        self.option_file.as_deref()
+    }
+
     /// Settings that do nothing for this gate's protocol.
     pub(super) fn unusable(&self) -> Option<Mistake> {
         let protocol = self.protocol().filter(|&protocol| protocol != Protocol::Postgres)?;
+        if protocol == Protocol::Mysql {
+            let is_used = self.classes.iter().any(|class| !class.applications.is_empty());
+            let message = "`applications` works only for postgres, not for mysql";
+            return is_used.then(|| Mistake::at(&self.name, message.into()));
+        }
         let needs_statements = |class: &ClassConfig| {
             class.names().next().is_some() || self.refuse_in(class) == Refuse::Statements
         };
         let message = format!(
-            "`refuse`, `users`, `databases`, `applications`, `tags` and `shapes` work only for postgres, not for {}",
+            "`refuse`, `users`, `databases`, `applications`, `tags` and `shapes` work only for SQL servers, not for {}",
             protocol.facts().name
         );
         (self.refuse() == Refuse::Statements || self.classes.iter().any(needs_statements))

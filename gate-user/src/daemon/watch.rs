@@ -159,11 +159,12 @@ impl Watcher {
     }
 
     /// False, and says why, if weights could not be lowered, or not put back.
-    fn may_yield(&self, kind: &Kind) -> Result<bool> {
+    fn may_yield(&self, kind: &Kind, server: u32) -> Result<bool> {
         let trouble = match privileges::first_lacking(&NEEDED_TO_YIELD)? {
             _ if kind.role.is_none() => return Ok(false),
             _ if !self.sees_tasks() => Some("the scheduler is not traced from the host".into()),
-            lacking => lacking.map(|name| format!("the daemon lacks {name}")),
+            Some(name) => Some(format!("the daemon lacks {name}")),
+            None => (kind.shares_tasks)(server).map(String::from),
         };
         if let Some(why) = &trouble {
             info!(gate = self.state.name(), "statements cannot yield: {why}");
@@ -265,8 +266,11 @@ impl Watcher {
             time_wait.catch_up(self.state.port)?;
         }
         let probe = Probe::start(&server, &self.state, &mut self.parts.hooks);
-        let is_postgres = self.state.table.protocol() == Protocol::Postgres;
-        self.parts.statements.follow(is_postgres.then_some(server.pid as u32), self.sees_tasks());
+        self.parts.statements.follow(
+            self.state.table.protocol(),
+            server.pid as u32,
+            self.sees_tasks(),
+        );
         self.state.table.answered();
         let (config, cgroup) = (&self.classes.config, &server.task_cgroup);
         let (kind, table) = (Kind::of(self.state.table.protocol()), self.state.table.clone());
@@ -278,7 +282,7 @@ impl Watcher {
         let meter = LoadMeter::new(self.state.sched_source, subject, table)?;
         info!(gate = config.name(), port = config.port(), protocol = self.state.table.protocol().facts().name, pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
         let (may_yield, is_one_group) =
-            (self.may_yield(kind)?, server.is_one_group(&self.parts.mounts));
+            (self.may_yield(kind, server.pid as u32)?, server.is_one_group(&self.parts.mounts));
         let cancels_work = !kind.cancels_by_signal
             || (self.sees_tasks() && privileges::first_lacking(&["CAP_KILL"])?.is_none());
         if !cancels_work {

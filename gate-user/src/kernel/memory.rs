@@ -21,6 +21,11 @@ pub fn words<const N: usize>(pid: u32, addresses: [u64; N]) -> Option<[u64; N]> 
     Some(words.map(u64::from_ne_bytes))
 }
 
+pub fn bytes(pid: u32, address: u64, length: usize) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    read(pid, [(address, length)], &mut bytes).map(|()| bytes)
+}
+
 /// The bytes before the next zero, and at most `max` of them.
 pub fn string(pid: u32, address: u64, max: usize) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
@@ -35,6 +40,41 @@ pub fn string(pid: u32, address: u64, max: usize) -> Option<Vec<u8>> {
         }
     }
     Some(bytes)
+}
+
+/// Finds the thread-local variables of a process, on x86-64.
+///
+/// They lie before a thread's control block, whose first word is its own address. glibc tells the
+/// kernel of a list within that block, and the kernel tells anybody who may read the process.
+#[derive(Clone, Copy)]
+pub struct Threads {
+    process: u32,
+    /// From the block to the list.
+    distance: u64,
+}
+
+impl Threads {
+    pub fn of(process: u32) -> Option<Self> {
+        let list = robust_list(process)?;
+        let is_block = |block| words(process, [block]) == Some([block]);
+        let mut distances = (8..PAGE as u64).step_by(8);
+        Some(Self { process, distance: distances.find(|&it| is_block(list.wrapping_sub(it)))? })
+    }
+
+    /// The word at this offset from a thread's block. None for a thread of another process.
+    pub fn variable(&self, thread: u32, offset: i64) -> Option<u64> {
+        let block = robust_list(thread)?.wrapping_sub(self.distance);
+        let [own, value] = words(self.process, [block, block.wrapping_add_signed(offset)])?;
+        (own == block).then_some(value)
+    }
+}
+
+fn robust_list(thread: u32) -> Option<u64> {
+    let (mut list, mut size) = (0u64, 0usize);
+    // SAFETY: both pointers are valid for writes during the call.
+    let status =
+        unsafe { libc::syscall(libc::SYS_get_robust_list, thread, &raw mut list, &raw mut size) };
+    (status == 0 && thread != 0).then_some(list)
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Everything that talks to the kernel, and all of the daemon's unsafe code.
 
+pub mod accessor;
 pub mod ancestors;
 mod btf;
 pub mod callers;

@@ -1,10 +1,12 @@
 //! All that the daemon knows about each kind of server. Their wire protocols are in `gate-common`.
 
-mod mysql;
+mod layout;
+pub mod mysql;
 pub mod postgres;
 
 use gate_common::{task::Serves, wire::Protocol};
 
+pub use self::layout::{Glance, Layout};
 use crate::{admission::Sleep, kernel::task};
 
 /// What one of a server's tasks is for.
@@ -57,6 +59,8 @@ pub struct Kind {
     pub cancels_by_signal: bool,
     /// Tells a task's role, or None if that cannot be told yet. Without it, nothing yields.
     pub role: Option<fn(Member) -> Option<Role>>,
+    /// Why the server with this PID has no task for each connection, if it has none.
+    pub shares_tasks: fn(u32) -> Option<&'static str>,
     /// Why a backend that is asleep is so.
     why_asleep: fn(u32) -> Sleep,
 }
@@ -66,6 +70,7 @@ const PLAIN: Kind = Kind {
     single_threaded: false,
     cancels_by_signal: false,
     role: None,
+    shares_tasks: |_| None,
     why_asleep: |_| Sleep::Lock,
 };
 

@@ -68,6 +68,7 @@ impl Mul<f64> for Usage {
 #[derive(Clone, Debug, Default)]
 pub struct Sightings {
     ticks: u32,
+    lacks_applications: bool,
     /// Statements are counted once for each tick in which they were seen.
     pairs: HashMap<(Option<Arc<Client>>, Option<ShapeId>), Usage>,
     texts: HashMap<ShapeId, Arc<str>>,
@@ -76,6 +77,7 @@ pub struct Sightings {
 impl Sightings {
     pub fn record(&mut self, activity: &Activity) {
         self.ticks += 1;
+        self.lacks_applications |= activity.lacks_applications;
         for sample in &activity.samples {
             let key = (Some(sample.client.clone()), Some(sample.shape.id));
             let usage = self.pairs.entry(key).or_default();
@@ -102,7 +104,8 @@ impl Sightings {
             let mut keys = Vec::from_iter(shape.map(Target::Shape));
             if let Some(client) = client {
                 keys.push(Target::User(client.user.clone()));
-                keys.push(Target::Application(client.application.clone()));
+                let application = Target::Application(client.application.clone());
+                keys.extend((!self.lacks_applications).then_some(application));
                 keys.extend(client.address.map(address_key));
             }
             if only.is_none_or(|only| keys.iter().any(|key| covers(only, key))) {

@@ -11,7 +11,7 @@ use gate_common::{
     origin::{ClassId, Match},
     shape::{Hash, Statement},
     statements::{Label, Request, StatementTable, Ticket},
-    task::{Activity, Task},
+    task::{Activity, Serves, Task},
     time::Nanos,
 };
 
@@ -21,11 +21,7 @@ use super::{
 };
 use crate::{
     activity::{Client, Sample, Shape, State},
-    kernel::task,
-    servers::{
-        Role,
-        postgres::{Glance, Layout, Title},
-    },
+    servers::{Glance, Layout, Role},
 };
 
 /// Bounds on one tick's work, while the samples only serve to be shown: looks at backends that are
@@ -70,7 +66,7 @@ pub struct Scene<'s> {
 }
 
 pub struct Sampler {
-    pub layout: Layout,
+    pub layout: Arc<Layout>,
     backends: HashMap<u32, Backend>,
     hasher: RandomState,
     /// CPU time of statements that were too short to be seen.
@@ -103,7 +99,12 @@ struct Progress {
 impl Sampler {
     pub fn new(layout: Layout) -> Self {
         let (backends, hasher) = Default::default();
-        Self { layout, backends, hasher, unseen: Duration::ZERO, ticks: 0 }
+        Self { layout: layout.into(), backends, hasher, unseen: Duration::ZERO, ticks: 0 }
+    }
+
+    /// The PIDs of those that it knows.
+    pub fn backends(&self) -> Vec<u32> {
+        self.backends.keys().copied().collect()
     }
 
     pub fn sample(&mut self, scene: Scene) -> Vec<Observed> {
@@ -126,16 +127,21 @@ impl Sampler {
         let mut introductions = if must_know_all { MAX_INTRODUCTIONS } else { MAX_IDLE_LOOKS };
         let mut work: HashMap<_, Work> = HashMap::new();
         let mut tasks = Vec::from_iter(roster.tasks());
-        tasks.sort_by_cached_key(|(_, task)| task.activity() == Activity::Asleep);
+        tasks.sort_by_cached_key(|(_, task)| {
+            (task.activity() == Activity::Asleep, task.serves() == Serves::Nobody)
+        });
+        let is_threaded = self.layout.is_threaded();
+        let role_of = |pid| if is_threaded { Some(Role::Backend) } else { roster.role(pid) };
         for (sighting, task) in tasks {
             let is_runnable = task.activity() != Activity::Asleep;
             let is_known = self.backends.contains_key(&sighting.pid);
-            if task.role.get() == 0 || !is_known && roster.role(sighting.pid) == Some(Role::Backend)
+            if !is_threaded && task.role.get() == 0
+                || !is_known && role_of(sighting.pid) == Some(Role::Backend)
             {
                 let Some(left) = introductions.checked_sub(1) else { continue };
                 introductions = left;
             }
-            let pid = match roster.role(sighting.pid) {
+            let pid = match role_of(sighting.pid) {
                 Some(Role::Backend) if self.greet(sighting.pid, task, scene).is_some() => {
                     sighting.pid
                 }
@@ -154,8 +160,15 @@ impl Sampler {
     /// Knows a backend from now on, and tells the kernel side whose it is.
     fn greet(&mut self, pid: u32, task: &Task, scene: Scene) -> Option<()> {
         let enrolled = || scene.table.backends.get(pid.into()).filter(|it| it.client.get() != 0);
+        let layout = self.layout.clone();
         if !self.backends.contains_key(&pid) || scene.is_probing && enrolled().is_none() {
-            self.introduce(pid, &self.layout.glance(pid)?)?;
+            self.introduce(pid, &layout.glance(pid)?)?;
+        } else if layout.is_threaded() && scene.labels.has_login_classes {
+            // A thread's next connection must not have the class of its last.
+            let glance = layout.glance(pid)?;
+            if glance.born != self.backends.get(&pid)?.born {
+                self.introduce(pid, &glance)?;
+            }
         }
         let backend = self.backends.get_mut(&pid)?;
         backend.has_stirred = true;
@@ -177,11 +190,7 @@ impl Sampler {
     fn introduce(&mut self, pid: u32, glance: &Glance) -> Option<&mut Backend> {
         if self.backends.get(&pid).is_none_or(|known| known.born != glance.born) {
             self.backends.remove(&pid);
-            let title = task::title(pid)?;
-            let Title::Backend(session) = Title::parse(&title)? else { return None };
-            let (user, database, address) = (session.user, session.database, session.address);
-            let (user, database) = (user.into(), database.into());
-            let client = Client { user, database, address, application: String::new() };
+            let client = glance.client()?;
             let backend = Backend {
                 born: glance.born,
                 login: Hash(self.hasher.hash_one(&client) | 1),
@@ -192,8 +201,14 @@ impl Sampler {
                 statement: None,
             };
             self.backends.insert(pid, backend);
+        } else if self.layout.is_threaded() {
+            let (backend, client) = (self.backends.get_mut(&pid)?, glance.client()?);
+            if *backend.client != client {
+                backend.login = Hash(self.hasher.hash_one(&client) | 1);
+                backend.client = client.into();
+            }
         }
-        let (backend, name) = (self.backends.get_mut(&pid)?, glance.application(pid));
+        let (backend, name) = (self.backends.get_mut(&pid)?, glance.application());
         if backend.application != application_hash(&name) {
             backend.application = application_hash(&name);
             Arc::make_mut(&mut backend.client).application = String::from_utf8_lossy(&name).into();
@@ -231,12 +246,13 @@ impl Sampler {
         let backend = self.backends.get_mut(&pid)?;
         (backend.looked_at, backend.has_stirred) = (self.ticks, false);
         let last = backend.statement.take();
-        let glance = self.layout.glance(pid)?;
+        let layout = self.layout.clone();
+        let glance = layout.glance(pid)?;
         if !glance.has_statement() {
             // Only a class by application needs to know of a change between statements.
             return scene.labels.has_login_classes.then(|| self.introduce(pid, &glance)).and(None);
         }
-        let sql = glance.statement(pid)?;
+        let sql = glance.statement()?;
         let fingerprint = self.hasher.hash_one(&sql);
         let mut last = last.filter(|last| last.fingerprint == fingerprint);
         let is_new = last.as_ref().is_none_or(|last| match started {
@@ -245,9 +261,10 @@ impl Sampler {
         });
         if last.is_none() {
             *budget = budget.checked_sub(sql.len())?;
-            glance.confirms(&self.layout, pid, &sql).then_some(())?;
+            glance.confirms(&sql).then_some(())?;
         }
-        let mut progress = last.take().unwrap_or_else(|| Progress::of(&sql, fingerprint));
+        let mut progress =
+            last.take().unwrap_or_else(|| Progress::of(layout.parse(&sql), fingerprint));
         if is_new {
             (progress.started, progress.cpu) = (started.unwrap_or(scene.now), Duration::ZERO);
         }
@@ -334,8 +351,7 @@ impl Backend {
 }
 
 impl Progress {
-    fn of(sql: &[u8], fingerprint: u64) -> Self {
-        let Statement { id, kind, text, tags } = Statement::read(sql);
+    fn of(Statement { id, kind, text, tags }: Statement, fingerprint: u64) -> Self {
         Self {
             fingerprint,
             shape: Shape { id, text: text.into() },

@@ -15,6 +15,7 @@ pub(super) const KIND: Kind = Kind {
     single_threaded: false,
     cancels_by_signal: true,
     role: Some(role),
+    shares_tasks: |_| None,
     why_asleep,
 };
 

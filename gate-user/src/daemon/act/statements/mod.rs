@@ -19,7 +19,7 @@ use crate::{
     },
     daemon::sense::sampler::{Observed, Scene},
     kernel::{table::Mark, task},
-    servers::postgres::Layout,
+    servers::Layout,
 };
 
 /// Clients that hang up come in numbers, so the probe stays for this long after the last.
@@ -125,7 +125,10 @@ impl Enforcer {
         let pid = it.sample.pid;
         let Some(backend) = scene.table.backends.get(pid.into()) else { return };
         backend.order_cancel(ticket);
-        task::poke(pid, || layout.glance(pid).is_some_and(|glance| glance.born == it.born));
+        // MariaDB's orders are taken by the daemon's own thread.
+        if let Layout::Postgres(layout) = layout {
+            task::poke(pid, || layout.glance(pid).is_some_and(|glance| glance.born == it.born));
+        }
         // It needs a CPU to find out, so it must not yield meanwhile.
         scene.roster.task(pid).inspect(|task| task.set_cancelled(true));
         let (client, shape) = (Some(it.sample.client.clone()), Some(it.sample.shape.clone()));

@@ -1,11 +1,24 @@
 //! MySQL and MariaDB: one thread for each connection.
 
+mod admin;
+mod memory;
+pub mod sql;
+
 use gate_common::task::Serves;
 
+pub use self::{
+    admin::Admin,
+    memory::{Glance, Layout},
+};
 use super::{Kind, Member, PLAIN, Role};
 use crate::kernel::task;
 
-pub(super) const KIND: Kind = Kind { names: &["mariadbd", "mysqld"], role: Some(role), ..PLAIN };
+pub(super) const KIND: Kind = Kind {
+    names: &["mariadbd", "mysqld"],
+    role: Some(role),
+    shares_tasks: |server| memory::has_thread_pool(server).then_some(memory::THREAD_POOL),
+    ..PLAIN
+};
 
 /// Threads have no titles. One that serves a Unix socket is never seen to answer, but between its
 /// statements it waits on that socket.
