@@ -23,9 +23,12 @@ pub enum Driver {
     Asyncpg,
     Jdbc,
     NodePostgres,
+    /// For MariaDB.
+    Pymysql,
 }
 
 impl Driver {
+    /// Of PostgreSQL.
     pub const ALL: [Self; 5] =
         [Self::Psql, Self::Psycopg, Self::Asyncpg, Self::Jdbc, Self::NodePostgres];
 
@@ -41,6 +44,7 @@ impl Driver {
             Self::Asyncpg => (PYTHON, "with_asyncpg.py"),
             Self::Jdbc => ("java", "WithHikari.java"),
             Self::NodePostgres => ("node", "with_pg.js"),
+            Self::Pymysql => return pymysql(lab, "SELECT 0"),
         };
         program_on(lab, &[interpreter], program)
     }
@@ -54,6 +58,7 @@ impl Driver {
             // The second compiler would take the clients' CPU in the middle of a measurement.
             Self::Jdbc => (&["java", "-XX:TieredStopAtLevel=1"], "play/WithHikari.java"),
             Self::NodePostgres => (&["node"], "play/with_pg.js"),
+            Self::Pymysql => (&[PYTHON, "-B"], "play/with_pymysql.py"),
         };
         Some(program_on(lab, interpreter, program))
     }
@@ -65,6 +70,7 @@ fn program_on(lab: &Lab, interpreter: &[&str], program: &str) -> Command {
         .args(&interpreter[1..])
         .arg(tests().join("drivers").join(program))
         .env("HOME", lab.dir())
+        .env("MYSQL_PWD", PASSWORD)
         .env("PGCLIENTENCODING", "UTF8")
         .env("CLASSPATH", JARS.map(|name| jar(name).display().to_string()).join(":"))
         .env("NODE_PATH", npm_prefix().join("node_modules"));

@@ -84,6 +84,7 @@ pub struct Status {
     pub parking_requests: bool,
     #[serde(default)]
     pub yielding: usize,
+    pub cannot_yield: Option<String>,
     pub breaker: Option<String>,
     pub offered: usize,
     pub shed: usize,

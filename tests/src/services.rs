@@ -4,7 +4,7 @@ pub mod mariadb;
 pub mod plain;
 
 use std::{
-    fs,
+    env, fs,
     net::SocketAddr,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -20,8 +20,7 @@ use crate::{
     drivers::PYTHON,
     libssl,
     place::give_to_server,
-    postgres::PASSWORD,
-    process::{Process, Signal},
+    process::{Process, Run, Signal},
     wire::{Destination, mysql, tls::Tls},
 };
 
@@ -48,7 +47,7 @@ impl Kind {
     /// A query that uses CPU time in proportion to `turns`, and nothing else.
     fn spin(self, turns: u64) -> String {
         match self {
-            Self::Mariadb => format!("SELECT BENCHMARK({turns}, RAND())"),
+            Self::Mariadb => mariadb::spin(turns),
             Self::Redis => format!("EVAL 'for _ = 1, tonumber(ARGV[1]) do end return 1' 0 {turns}"),
             Self::Http => format!("/{turns}"),
             Self::Tcp => turns.to_string(),
@@ -91,6 +90,16 @@ impl Service {
         self.kind.spin((cost.as_secs_f64() * self.turns_per_second) as u64)
     }
 
+    pub(crate) fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Restarts it with these arguments too, from now on.
+    pub fn restart_with(&mut self, arguments: &[&str]) -> Result<()> {
+        self.command.args(arguments);
+        self.restart()
+    }
+
     /// Kills it, since it would first work off a whole storm's backlog, and starts it again.
     pub(crate) fn restart(&mut self) -> Result<()> {
         self.process.signal(Signal::SIGKILL)?;
@@ -108,6 +117,28 @@ fn libraries(lab_dir: &Path) -> PathBuf {
     lab_dir.join("service-lib")
 }
 
+/// The program that an environment variable names in place of Debian's server, if any.
+fn chosen(kind: Kind) -> Option<PathBuf> {
+    match kind {
+        Kind::Mariadb => env::var_os("DBWEIR_MYSQL").map(PathBuf::from),
+        Kind::Redis => env::var_os("DBWEIR_REDIS").map(PathBuf::from),
+        Kind::Http | Kind::Tcp => None,
+    }
+}
+
+/// The program to run. One that was chosen may insist on the libssl beside it, so it is copied away.
+fn server(lab: &Lab, kind: Kind, debians: &str) -> Result<PathBuf> {
+    let original = chosen(kind).unwrap_or(debians.into());
+    libssl::copy_for(&original, &libraries(lab.dir()))?;
+    if chosen(kind).is_none() {
+        return Ok(original);
+    }
+    let folder = lab.dir().join("chosen/bin");
+    fs::create_dir_all(&folder)?;
+    Command::new("cp").arg(&original).arg(&folder).run()?;
+    Ok(folder.join(original.file_name().unwrap_or_default()))
+}
+
 fn prepare(lab: &Lab, kind: Kind) -> Result<Command> {
     let place = lab.server.in_cgroup(lab.scope.cgroup("service")?);
     let (libraries, port) = (libraries(lab.dir()), kind.port().to_string());
@@ -118,11 +149,9 @@ fn prepare(lab: &Lab, kind: Kind) -> Result<Command> {
         Ok(command)
     };
     let mut command = match kind {
-        Kind::Mariadb => mariadb::prepare(lab, &place, &libraries)?,
+        Kind::Mariadb => mariadb::prepare(lab, &place)?,
         Kind::Redis => {
-            let server = Path::new("/usr/bin/redis-server");
-            libssl::copy_for(server, &libraries)?;
-            let mut command = place.unprivileged(server)?;
+            let mut command = place.unprivileged(server(lab, kind, "/usr/bin/redis-server")?)?;
             command.args(["--port", &port, "--protected-mode", "no", "--save", "", "--dir"]);
             let dir = lab.dir().join("redis");
             fs::create_dir_all(&dir)?;
@@ -137,14 +166,15 @@ fn prepare(lab: &Lab, kind: Kind) -> Result<Command> {
         }
         Kind::Tcp => busy_server(Path::new(PYTHON))?,
     };
-    command.env("LD_LIBRARY_PATH", libraries);
+    let its_own = chosen(kind).map(|program| program.with_file_name("../lib"));
+    command.env("LD_LIBRARY_PATH", env::join_paths([libraries].into_iter().chain(its_own))?);
     Ok(command)
 }
 
 fn launch(kind: Kind, command: &mut Command, lab_dir: &Path) -> Result<Process> {
     let mut process = Process::start(command, lab_dir)?;
     process.wait_for_log(match kind {
-        Kind::Mariadb => "ready for connections",
+        Kind::Mariadb => "d: ready for connections",
         Kind::Redis | Kind::Http | Kind::Tcp => "Ready to accept connections",
     })?;
     // Every wrapper has made way for the next by `exec`, so this is the server's own id.
@@ -159,7 +189,7 @@ fn destination(lab: &Lab, kind: Kind) -> Destination {
             address,
             user: mariadb::USER.into(),
             database: mariadb::DATABASE.into(),
-            password: PASSWORD.into(),
+            password: mariadb::password().into(),
             tls: lab.database.tls().map(Tls::negotiated),
         }),
         Kind::Redis => Destination::Redis(address),

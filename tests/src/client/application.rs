@@ -4,8 +4,13 @@ use std::{cell::RefCell, fmt};
 
 use anyhow::Result;
 
-use super::{Connections, Report, Requests, program::Program, script::Scripted};
-use crate::{Lab, calibration::count_rows, drivers::Driver, wire::postgres::Target};
+use super::{Connections, Report, Requests, program::Program, requests::PING, script::Scripted};
+use crate::{
+    Lab,
+    calibration::count_rows,
+    drivers::Driver,
+    wire::{Destination, postgres::Target},
+};
 
 /// All but the lab's own are patient: they know no deadline and no timeout.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,6 +35,7 @@ impl fmt::Display for Client {
             Self::Driver(Driver::Asyncpg) => "asyncpg",
             Self::Driver(Driver::Jdbc) => "hikari",
             Self::Driver(Driver::NodePostgres) => "node",
+            Self::Driver(Driver::Pymysql) => "pymysql",
         })
     }
 }
@@ -62,12 +68,17 @@ impl Part {
     }
 
     pub(super) fn encrypts(&self, lab: &Lab) -> bool {
-        !self.plaintext && lab.database.tls().is_some()
+        // The lab's MariaDB requires TLS if it offers it.
+        (!self.plaintext || !lab.services.is_empty()) && lab.database.tls().is_some()
     }
 
-    fn target(&self, lab: &Lab) -> Target {
-        let target = lab.target();
-        Target { tls: target.tls.filter(|_| !self.plaintext), ..target }
+    fn destination(&self, lab: &Lab) -> Destination {
+        match lab.destination() {
+            Destination::Postgres(target) => {
+                Target { tls: target.tls.filter(|_| !self.plaintext), ..target }.into()
+            }
+            other => other,
+        }
     }
 }
 
@@ -112,11 +123,12 @@ impl Application {
     }
 
     fn open(&self, lab: &Lab, part: &Part) -> Result<Ready> {
-        let (clients, target) = (&lab.clients, part.target(lab));
+        let (clients, target) = (&lab.clients, part.destination(lab));
+        let warm_up = if lab.services.is_empty() { &part.warm_up } else { PING };
         Ok(match part.client {
-            Client::Pooled => Ready::Own(
-                Connections::pool(clients, target, part.connections)?.warm_up(&part.warm_up)?,
-            ),
+            Client::Pooled => {
+                Ready::Own(Connections::pool(clients, target, part.connections)?.warm_up(warm_up)?)
+            }
             Client::Unpooled => Ready::Own(Connections::unpooled(clients, target)),
             Client::Pgbench => Ready::Pgbench,
             Client::Driver(driver) => {

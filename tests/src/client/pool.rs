@@ -33,12 +33,18 @@ pub enum Step {
 }
 
 impl Step {
-    /// With `prepared`, SQL goes to PostgreSQL as a prepared statement.
+    /// With `prepared`, SQL goes as a prepared statement.
     pub(super) async fn take(&self, link: &mut Link, prepared: bool) -> io::Result<()> {
         match (self, link) {
             (Self::Query(sql), Link::Postgres(it)) if prepared => drop(it.execute(sql, &[]).await?),
             (Self::Bound(sql, values), Link::Postgres(it)) if prepared => {
                 drop(it.execute(sql, values).await?)
+            }
+            (Self::Query(sql), Link::Mysql(it)) if prepared => it.execute(sql, &[]).await?,
+            (Self::Bound(sql, values), Link::Mysql(it)) if prepared => {
+                let marked = (1..=values.len())
+                    .rfold(sql.clone(), |sql, number| sql.replace(&format!("${number}"), "?"));
+                it.execute(&marked, values).await?
             }
             (Self::Query(sql), link) => drop(link.ask(sql).await?),
             (Self::Bound(sql, values), link) => {

@@ -9,7 +9,7 @@ use super::{
     Arrivals, Connections, RunningLoad, Step,
     report::{Attempt, Outcome},
 };
-use crate::wire::{Link, Refusal, postgres::ServerError};
+use crate::wire::{Link, Refusal, mysql, postgres::ServerError};
 
 pub(super) const PING: &str = "SELECT 1";
 
@@ -198,10 +198,12 @@ async fn control(link: &mut Link, sql: &str) -> Result<(), Outcome> {
 
 fn survivable(error: &io::Error) -> bool {
     ServerError::inside(error).is_some_and(|said| !said.ends_session())
+        || mysql::ServerError::inside(error).is_some()
 }
 
 fn outcome(error: io::Error) -> Outcome {
-    let cancelled = ServerError::inside(&error).is_some_and(ServerError::is_cancel);
+    let cancelled = ServerError::inside(&error).is_some_and(ServerError::is_cancel)
+        || mysql::ServerError::inside(&error).is_some_and(mysql::ServerError::is_kill);
     if cancelled || Refusal::inside(&error).is_some() {
         Outcome::Refused(error.to_string())
     } else if survivable(&error) {

@@ -120,7 +120,10 @@ impl Lab {
     }
 
     pub fn database_cgroup(&self) -> Result<Cgroup> {
-        let memberships = self.connect()?.value("SELECT pg_read_file('/proc/self/cgroup')")?;
+        let memberships = match self.services.first() {
+            Some(service) => fs::read_to_string(format!("/proc/{}/cgroup", service.pid()))?,
+            None => self.connect()?.value("SELECT pg_read_file('/proc/self/cgroup')")?,
+        };
         let unified = memberships.lines().find(|line| line.starts_with("0::"));
         let (_, name) = unified.and_then(|it| it.rsplit_once('/')).context("it has no cgroup")?;
         Ok(self.cgroup().child(name))

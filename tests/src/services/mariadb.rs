@@ -1,4 +1,4 @@
-//! A throw-away MariaDB, from Debian's binaries.
+//! A throw-away MariaDB, from Debian's binaries, or the MySQL whose `mysqld` is in `DBWEIR_MYSQL`.
 
 use std::{
     path::{Path, PathBuf},
@@ -6,15 +6,17 @@ use std::{
     sync::OnceLock,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
+use super::{Kind, chosen};
 use crate::{
-    Lab, libssl,
+    Lab,
     place::{Place, give_to_server},
     postgres::PASSWORD,
     process::{Process, Run},
     scope::Scope,
     wait,
+    wire::{Destination, mysql::Target},
 };
 
 const SERVER: &str = "/usr/sbin/mariadbd";
@@ -29,23 +31,52 @@ const SETTINGS: &str = "
     --max-connections=1000 --max-connect-errors=1000000
 ";
 
+/// The same for MySQL.
+const MYSQL_SETTINGS: &str = "
+    --no-defaults --innodb-flush-method=nosync --innodb-flush-log-at-trx-commit=2 --sync-binlog=0
+    --innodb-doublewrite=0 --innodb-use-native-aio=0 --innodb-redo-log-capacity=32M --mysqlx=0
+    --max-connections=1000 --max-connect-errors=1000000 --log-bin-trust-function-creators
+";
+
+/// The lab's own client speaks only `mysql_native_password`, which MySQL has dropped.
+pub(super) fn password() -> &'static str {
+    if chosen(Kind::Mariadb).is_some() { "" } else { PASSWORD }
+}
+
+fn settings() -> Vec<String> {
+    let base =
+        chosen(Kind::Mariadb).map(|it| format!("--basedir={}", it.with_file_name("..").display()));
+    let settings = if base.is_some() { MYSQL_SETTINGS } else { SETTINGS };
+    settings.split_whitespace().map(String::from).chain(base).collect()
+}
+
+/// One row of `0`. MariaDB answers a kill of `BENCHMARK` with that too, so there it is a scan.
+pub(super) fn spin(turns: u64) -> String {
+    match chosen(Kind::Mariadb) {
+        Some(_) => format!("SELECT BENCHMARK({turns}, RAND())"),
+        None => format!(
+            "SELECT count(*) FROM {DATABASE}.seq_1_to_99999999999 WHERE seq <= {turns} AND seq % 2 = 2"
+        ),
+    }
+}
+
 /// Runs its arguments with the file `$0` for `/etc/hosts`.
 const WITH_HOSTS: &str = r#"mount --no-mtab --bind "$0" /etc/hosts && exec "$@""#;
 
 /// Makes the server's files, and returns the command that starts it.
-pub(super) fn prepare(lab: &Lab, place: &Place, libraries: &Path) -> Result<Command> {
+pub(super) fn prepare(lab: &Lab, place: &Place) -> Result<Command> {
     let data = lab.dir().join("mariadb");
     Command::new("cp").arg("-a").arg(template(place)?).arg(&data).run()?;
-    libssl::copy_for(Path::new(SERVER), libraries)?;
+    let password = password();
     let accounts = format!(
         "CREATE DATABASE IF NOT EXISTS {DATABASE};
-        CREATE USER IF NOT EXISTS {USER} IDENTIFIED BY '{PASSWORD}';
-        GRANT ALL ON *.* TO {USER};\n"
+        CREATE USER IF NOT EXISTS {USER} IDENTIFIED BY '{password}';
+        GRANT ALL ON *.* TO {USER} WITH GRANT OPTION;\n"
     );
 
     // The server counts a host's errors only if its address has a name.
     let names = (1..=254).map(|number| format!("192.0.2.{number} host-{number}\n"));
-    let server = place.unprivileged(SERVER)?;
+    let server = place.unprivileged(super::server(lab, Kind::Mariadb, SERVER)?)?;
     let mut command = place.command("unshare");
     command
         .current_dir("/")
@@ -53,7 +84,7 @@ pub(super) fn prepare(lab: &Lab, place: &Place, libraries: &Path) -> Result<Comm
         .arg(lab.write_file("hosts", &String::from_iter(names))?)
         .arg(server.get_program())
         .args(server.get_args())
-        .args(SETTINGS.split_whitespace())
+        .args(settings())
         .args(["--socket=socket", "--log-bin=binlog", "--server-id=1", &format!("--port={PORT}")])
         .arg(format!("--datadir={}", data.display()))
         .arg(format!("--tmpdir={}", data.display()))
@@ -79,16 +110,29 @@ fn template(place: &Place) -> Result<&'static Path> {
     }
     let scope = Scope::new()?;
     give_to_server(scope.dir())?;
+    let (installer, arguments): (_, &[_]) = match chosen(Kind::Mariadb) {
+        Some(server) => (server, &["--initialize-insecure"]),
+        None => ("mariadb-install-db".into(), &["--skip-test-db", "--skip-name-resolve"]),
+    };
     place
-        .unprivileged("mariadb-install-db")?
-        .args(SETTINGS.split_whitespace())
-        .args(["--skip-test-db", "--skip-name-resolve"])
+        .unprivileged(installer)?
+        .args(settings())
+        .args(arguments)
         .arg(format!("--datadir={}", scope.dir().display()))
         .run()?;
     Ok(TEMPLATE.get_or_init(|| scope).dir())
 }
 
 impl Lab {
+    /// Makes an account with every privilege and a database, and gives the way to both.
+    pub fn mariadb_account(&self, user: &str, database: &str) -> Result<Destination> {
+        let Destination::Mysql(usual) = self.destination() else { bail!("there is no MariaDB") };
+        self.ask(&format!("CREATE DATABASE IF NOT EXISTS {database}"))?;
+        self.ask(&format!("CREATE USER IF NOT EXISTS {user} IDENTIFIED BY '{}'", password()))?;
+        self.ask(&format!("GRANT ALL ON *.* TO {user}"))?;
+        Ok(Destination::Mysql(Target { user: user.into(), database: database.into(), ..usual }))
+    }
+
     /// One of MariaDB's client programs, set to reach it from the clients' host.
     pub fn mariadb_tool(&self, name: &str) -> Command {
         let mut command = self.client_program(name);
@@ -96,7 +140,7 @@ impl Lab {
             .args(["--no-defaults", &format!("--user={USER}"), &format!("--port={PORT}")])
             .arg(format!("--host={}", self.address.ip()))
             .arg(if self.database.tls().is_some() { "--ssl" } else { "--skip-ssl" })
-            .env("MYSQL_PWD", PASSWORD);
+            .env("MYSQL_PWD", password());
         command
     }
 }

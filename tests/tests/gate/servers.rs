@@ -1,8 +1,10 @@
 //! Servers other than PostgreSQL, and several of them behind one daemon.
 
+mod kills;
 mod mariadb;
 mod redis;
 mod refusals;
+mod sessions;
 
 use anyhow::Result;
 use lab::{
