@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
-use lab::client::Application;
+use lab::{client::Application, services::Kind};
 
 use super::{
     Bench, Case, Side,
@@ -36,18 +36,24 @@ pub struct Options {
 }
 
 pub fn cases() -> Vec<Case> {
-    vec![Case::new("harm", search).with_drivers().with_tls()]
+    vec![
+        Case::new("harm", search).with_drivers().with_tls(),
+        Case::new("mysql-search", search).on([Kind::Mariadb]),
+    ]
 }
 
 fn search(bench: &mut Bench) -> Result<Vec<Row>> {
     let Options { seed: first, seeds: count, .. } = bench.options.harm;
-    bench.lab.ask(draw::TABLES)?;
-    bench.lab.ask("VACUUM ANALYZE")?;
+    let is_mariadb = !bench.lab.services.is_empty();
+    let tables: &[_] =
+        if is_mariadb { &draw::MARIADB_TABLES } else { &[draw::TABLES, "VACUUM ANALYZE"] };
+    tables.iter().try_for_each(|sql| bench.lab.ask(sql).map(drop))?;
     let application = Application::default();
     let mut all = Vec::new();
     for seed in (first..=u64::MAX).take(count as usize) {
         let start = Instant::now();
         let drawn = Drawn::new(seed, bench.options.seconds.map_or(SPAN, Duration::from_secs));
+        let drawn = if is_mariadb { drawn.for_mariadb(bench.options.tls.is_some()) } else { drawn };
         let judgement = measure(bench, &application, &drawn, seed)?;
         println!("seed {seed:<4} {judgement}, {:.0?} | {drawn}", start.elapsed());
         all.push((seed, judgement));

@@ -10,6 +10,7 @@ use lab::{
     },
     drivers::Driver,
     pgbench,
+    services::Kind,
 };
 
 use crate::bench::{
@@ -44,6 +45,8 @@ pub fn cases() -> Vec<Case> {
         Case::new("app-convoy-behind-writer", convoy_behind_writer),
         Case::new("app-reports-beside-hog", reports_beside_hog),
         Case::new("app-elastic-sessions", elastic_sessions),
+        Case::new("mysql-lookups-beside-reports", lookups_beside_reports).on([Kind::Mariadb]),
+        Case::new("mysql-thread-pool", bystander_in_thread_pool).on([Kind::Mariadb]),
     ]
 }
 
@@ -143,6 +146,19 @@ fn lookups_beside_reports(bench: &mut Bench) -> Result<Vec<Row>> {
     let pairs = compare(bench, &parts)?;
     Ok(vec![
         Row::compare("lookup p99, ms", &pairs, |it| latency(&it[0], 99), Target::AtMost(0.2)),
+        Row::compare("reports, /s", &pairs, |it| rate(&it[1]), KEEPS_ITS_RATE),
+    ])
+}
+
+fn bystander_in_thread_pool(bench: &mut Bench) -> Result<Vec<Row>> {
+    let pool = ["--thread-handling=pool-of-threads", "--thread-pool-size=8"];
+    bench.lab.services[0].restart_with(&pool)?;
+    let (span, lab) = (bench.span(SECONDS), &bench.lab);
+    let parts = [looping(8, span, [query(lab, 1)]), looping(4, span, [query(lab, 30)])];
+    let pairs = compare(bench, &parts)?;
+    Ok(vec![
+        Row::compare("lookups, /s", &pairs, |it| rate(&it[0]), KEEPS_ITS_RATE),
+        Row::compare("lookup p99, ms", &pairs, |it| latency(&it[0], 99), Target::AtMost(1.25)),
         Row::compare("reports, /s", &pairs, |it| rate(&it[1]), KEEPS_ITS_RATE),
     ])
 }

@@ -19,6 +19,12 @@ pub const TABLES: &str = "
     INSERT INTO branches SELECT generate_series(0, 3);
     INSERT INTO counters VALUES (0)";
 
+pub const MARIADB_TABLES: [&str; 3] = [
+    "CREATE TABLE accounts (id int PRIMARY KEY) SELECT seq AS id, 0 AS balance FROM seq_0_to_9999",
+    "CREATE TABLE branches (id int PRIMARY KEY) SELECT * FROM accounts WHERE id <= 3",
+    "CREATE TABLE counters (id int PRIMARY KEY) SELECT * FROM accounts WHERE id = 0",
+];
+
 /// The server picks the row, so that a statement's text repeats and drivers keep it prepared.
 const SELECT: &str = "SELECT balance FROM accounts WHERE id = (SELECT (random() * 9999)::int)";
 const UPDATE: &str =
@@ -150,15 +156,24 @@ impl Kind {
 
     fn for_lab(&self, lab: &Lab) -> RequestKind {
         let span = |millis: f64| Duration::from_secs_f64(millis / 1e3);
+        let query = |sql: &str| {
+            Step::Query(if lab.services.is_empty() { sql.into() } else { in_mariadb(sql) })
+        };
         let steps = self.statements.iter().map(|&statement| match statement {
-            Statement::Fixed { sql, .. } => Step::Query(sql.into()),
+            Statement::Fixed { sql, .. } => query(sql),
             Statement::Cpu(cost) => Step::Query(lab.cpu_query(span(cost))),
-            Statement::Sleep(millis) => Step::Query(format!("SELECT pg_sleep({})", millis / 1e3)),
+            Statement::Sleep(millis) => query(&format!("SELECT pg_sleep({})", millis / 1e3)),
             Statement::Think(millis) => Step::Pause(span(millis)),
         });
         let kind = RequestKind::steps(self.name, Vec::from_iter(steps));
         kind.weight(self.weight).in_transaction(self.transaction)
     }
+}
+
+/// There `rand()` is drawn anew for each row, and the clock only once.
+fn in_mariadb(sql: &str) -> String {
+    let sql = sql.replace("(SELECT (random() *", "crc32(now(6)) % (1 +");
+    sql.replace("::int)", "").replace("pg_sleep", "sleep")
 }
 
 impl fmt::Display for Kind {
@@ -349,6 +364,22 @@ impl Drawn {
                 }
             }
         }
+    }
+
+    /// Python's drivers become PyMySQL, and the others the lab's own pool. Where that prepares, it
+    /// prepares, executes and closes each query.
+    pub fn for_mariadb(mut self, tls: bool) -> Self {
+        for service in &mut self.services {
+            service.tls = tls;
+            service.client = match service.client {
+                Client::Driver(Driver::Psycopg | Driver::Asyncpg) => {
+                    Client::Driver(Driver::Pymysql)
+                }
+                Client::Unpooled => Client::Unpooled,
+                _ => Client::Pooled,
+            };
+        }
+        self
     }
 
     /// Whether the database handles it well alone, and the lab can offer it.
