@@ -19,6 +19,24 @@ tests:
               summary: Gate lasting on db refuses 40 statements a second.
               runbook: /usr/share/doc/dbweir/runbook.md#dbweirrefusingstatements
 
+  - name: a leak of connections alerts, and one refusal does not
+    interval: 15s
+    input_series:
+      - series: dbweir_shed_for_headroom_total{instance="db", gate="leak"}
+        values: 0+1x20
+      - series: dbweir_shed_for_headroom_total{instance="db", gate="once"}
+        values: 0x8 1x12
+    alert_rule_test:
+      - alertname: DbweirOutOfConnections
+        eval_time: 3m30s
+        exp_alerts:
+          - exp_labels: {instance: db, gate: leak, severity: critical}
+            exp_annotations:
+              summary: >-
+                The database behind gate leak on db is nearly out of connections, and the gate
+                refuses the clients that hold the most.
+              runbook: /usr/share/doc/dbweir/runbook.md#dbweiroutofconnections
+
   - name: a lasting storm alerts, and a short one or a trickle of refusals does not
     interval: 15s
     input_series:

@@ -39,6 +39,18 @@ groups:
             and the gate is not helping: {{ $labels.reason }}.
           runbook: /usr/share/doc/dbweir/runbook.md#dbweirnothelping
 
+      # It goes by refusals, since pools that fill the server and stay as they are do no harm.
+      - alert: DbweirOutOfConnections
+        expr: rate(dbweir_shed_for_headroom_total[1m]) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The database behind gate {{ $labels.gate }} on {{ $labels.instance }} is nearly out of
+            connections, and the gate refuses the clients that hold the most.
+          runbook: /usr/share/doc/dbweir/runbook.md#dbweiroutofconnections
+
       - alert: DbweirFailingOpen
         expr: rate(dbweir_fail_open_total[1m]) > 0
         for: 2m

@@ -56,6 +56,14 @@ pub fn take_slot(env: &impl Env, entry: &Entry, origin: Origin) -> bool {
     }
 }
 
+/// The same for a SYN. Once the server has few connections left, only the daemon lets one in.
+pub fn take_newcomers_slot(env: &impl Env, entry: &Entry, origin: Origin) -> bool {
+    let table = env.table();
+    let may_pass =
+        !table.watermark().is_reached() || table.treatment(origin.class) == Treatment::Bypass;
+    may_pass && take_slot(env, entry, origin)
+}
+
 /// Whether a record that has no slot is to be parked. If not, it now holds one over the limit.
 pub fn must_wait(env: &impl Env, entry: &Entry, origin: Origin) -> bool {
     let (stance, stats, class) = (env.table().stance(), env.stats(), origin.class.index());

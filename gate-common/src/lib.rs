@@ -10,6 +10,7 @@ pub mod backend;
 pub mod conn;
 #[cfg(test)]
 mod fuzz;
+pub mod headroom;
 #[cfg(test)]
 mod interleavings;
 pub mod origin;

@@ -111,6 +111,8 @@ pub struct Record {
     /// When the daemon last asked whether its backend sleeps.
     pub checked: Word,
     waited: Word,
+    /// Of one that is shed: not zero if that is to keep the server's last connections for others.
+    pub for_headroom: Word,
 }
 
 const CLIENT: u64 = 1 << 32;
@@ -169,6 +171,7 @@ impl Record {
     pub(crate) fn clear(&self) {
         self.awaits.set(0);
         self.waited.set(0);
+        self.for_headroom.set(0);
     }
 
     pub(crate) fn restart(&self, now: Nanos) {

@@ -2,11 +2,13 @@
 
 use aya_ebpf::{
     bindings::BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB,
+    helpers::bpf_get_socket_cookie,
     macros::{cgroup_sock_addr, sock_ops},
     programs::{SockAddrContext, SockOpsContext},
 };
 use gate_common::{
     admit::Env,
+    headroom::Step,
     record::State,
     segment::{Seq, Tuple},
 };
@@ -16,7 +18,7 @@ use crate::{
     maps::{HANDSHAKES, port},
     origin,
     socket::{PASS, Socket, address},
-    time_wait,
+    time_wait, turnover,
 };
 
 #[sock_ops]
@@ -57,6 +59,9 @@ fn establish(ctx: &SockOpsContext) -> Option<()> {
 
     let origin = handshake.map_or_else(|| origin::by_address(tuple.client), |it| it.origin);
     socket.new_conn()?.establish(origin, snd_nxt, known, &kernel);
+    // SAFETY: this is the program's context.
+    let cookie = unsafe { bpf_get_socket_cookie(raw.cast()) };
+    turnover::report(&kernel, Step::Opened, cookie, tuple.client, origin.class);
     Some(())
 }
 

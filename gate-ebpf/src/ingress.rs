@@ -6,6 +6,7 @@ use gate_common::{
     abi::{Handshake, Why},
     admit::{self, Env},
     conn::Action,
+    headroom::Step,
     record::{RecordId, State},
     segment::Segment,
     stats::FailOpen,
@@ -18,7 +19,7 @@ use crate::{
     origin,
     park::wait,
     socket::{DROP, PASS, Skb, Socket},
-    time_wait,
+    time_wait, turnover,
 };
 
 #[cgroup_skb(ingress)]
@@ -77,7 +78,9 @@ fn handshake(kernel: &Kernel, skb: &Skb, segment: &Segment) -> Option<i32> {
         entry.shift(State::Free);
         return None;
     }
-    if admit::take_slot(kernel, &entry, origin) {
+    if admit::take_newcomers_slot(kernel, &entry, origin) {
+        kernel.table().watermark().raise();
+        turnover::report(kernel, Step::Dialled, 0, tuple.client, origin.class);
         return None;
     }
     if time_wait::is_reused(tuple, entry.record.since()) {

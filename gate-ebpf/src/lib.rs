@@ -21,6 +21,7 @@ mod stack;
 mod statement;
 mod time_wait;
 mod tls;
+mod turnover;
 
 /// The kernel lets only programs under a licence compatible with its own read its structures.
 #[unsafe(no_mangle)]

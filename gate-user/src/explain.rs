@@ -19,6 +19,9 @@ const MAX_SHOWN: usize = 4;
 const THROTTLED_SHARE: f64 = 0.5;
 
 pub const THROTTLING: &str = "Refusing statements, because a throttle says so.";
+pub const KEEPING_HEADROOM: &str =
+    "Keeping the server's last connections from the clients that hold the most.";
+const CONNECTIONS_USED_UP: &str = "The server has no connections left for ordinary users, and the gate is not helping, because it cannot end any; see `dbweir why`.";
 
 /// An episode, as the history has it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -110,6 +113,10 @@ fn shortage(episode: &Episode) -> String {
         Resource::SharedCpus => {
             format!("CPU time, lost to other programs or a quota: {usage}, yet {slowdown}")
         }
+        Resource::Connections => {
+            let count = episode.connections.map(|it| format!("{} of {}", it.in_use, it.limit));
+            format!("the server's connections: {} were in use", count.as_deref().unwrap_or("all"))
+        }
         Resource::Slots => format!("the gate's slots, though the CPUs had room: {usage}"),
     }
 }
@@ -123,6 +130,11 @@ fn growth(suspect: &Suspect, episode: &Episode) -> String {
         Measure::CpuShare => {
             format!("{who} used {} of the CPUs{}", percent(rise.during), usual(rise, percent))
         }
+        Measure::ConnectionsHeld => format!(
+            "{who} held {:.0} connections{}",
+            rise.during,
+            usual(rise, |held| format!("{held:.0}"))
+        ),
         Measure::ConnectionsPerSecond => format!(
             "{who} opened {:.0} connections a second{}; all clients, {:.0}",
             rise.during,
@@ -135,6 +147,9 @@ fn growth(suspect: &Suspect, episode: &Episode) -> String {
 fn no_suspect(episode: &Episode) -> &'static str {
     match episode.resource {
         Resource::SharedCpus => "not the database: look at the host's other programs",
+        Resource::Connections => {
+            "no address holds more than usual; look at the Unix socket's clients"
+        }
         _ if episode.levers.can_refuse_statements => {
             "no shape or client grew; look for the server's own work, such as a vacuum"
         }
@@ -184,6 +199,7 @@ fn remedies(episode: &Episode) -> Vec<String> {
 pub fn unhelped(reason: Unhelped, stretch: f64, is_yielding: bool) -> String {
     let beyond = if is_yielding { " beyond making long statements yield" } else { "" };
     let cause = match reason {
+        Unhelped::ConnectionsUsedUp => return CONNECTIONS_USED_UP.into(),
         Unhelped::OtherPrograms => {
             "other programs or a quota take the CPUs; put such programs in a class with `elastic = true`"
         }

@@ -147,6 +147,17 @@ const METRICS: &[Metric] = &[
     metric("at_risk", "New connections that might have been refused while observing", |gate| {
         by_class(gate, |class| Value::Counter(class.at_risk))
     }),
+    metric("connection_limit", "The connections that the server allows ordinary users", |gate| {
+        gate.connections.limit.map(gauge).unwrap_or_default()
+    }),
+    metric("connections", "Those of them that are in use", |gate| {
+        gate.connections.in_use.map(gauge).unwrap_or_default()
+    }),
+    metric(
+        "shed_for_headroom",
+        "Refusals that kept the last connections for other clients",
+        |gate| counter(gate.connections.refused),
+    ),
     metric("shed_by_reset", "Refusals that were a reset, with no message", |gate| {
         counter(gate.shed_by_reset)
     }),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     activity::{Activity, Cause, Target},
-    admission::{Harm, Mode, Priority, Wait},
+    admission::{Harm, Mode, Priority, Wait, headroom::Occupancy},
     config::GateConfig,
     health::{Health, ThrottleRow, UsageRow},
     kernel::sched::Source,
@@ -52,6 +52,7 @@ pub struct GateSnapshot {
     pub yielding: usize,
     pub cannot_yield: Option<String>,
     pub statements: StatementsSnapshot,
+    pub connections: ConnectionsSnapshot,
     /// Why parking has stopped, if it has.
     pub breaker: Option<String>,
     pub offered: u64,
@@ -107,6 +108,22 @@ impl GateSnapshot {
             ..Self::default()
         }
     }
+}
+
+/// The server's own limit on connections, and how much of it is used.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ConnectionsSnapshot {
+    /// For ordinary users. Both are None unless the limit is known.
+    pub limit: Option<u32>,
+    pub in_use: Option<u32>,
+    /// Why the limit is not known, for a kind of server that has one.
+    pub unknown: Option<String>,
+    /// By the gate, to keep the last few for other clients.
+    pub refused: u64,
+    /// They reached the server when it had none left.
+    pub found_none: u64,
+    /// The addresses that hold the most, and how many.
+    pub holders: Vec<(IpAddr, u32)>,
 }
 
 /// What the gate does to statements.
@@ -222,6 +239,7 @@ pub struct Hold {
 #[derive(Clone, Debug, Default)]
 pub struct Detail {
     pub breaker: Option<Harm>,
+    pub occupancy: Option<Occupancy>,
     pub drop_count: u32,
     pub drop_interval: Duration,
     pub valve_depth: Depths,

@@ -106,6 +106,8 @@ pub struct Status {
     pub hold: Hold,
     #[serde(default)]
     pub statements: Statements,
+    #[serde(default)]
+    pub connections: ServerConnections,
     pub classes: Vec<Class>,
     pub elastic_share: Option<f64>,
 }
@@ -150,6 +152,14 @@ pub struct Statements {
     pub cancelled: usize,
     pub unreadable: Option<String>,
     pub unrefusable: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct ServerConnections {
+    pub limit: Option<usize>,
+    pub in_use: Option<usize>,
+    pub unknown: Option<String>,
+    pub refused: usize,
 }
 
 #[derive(Debug, Deserialize)]

@@ -5,6 +5,7 @@
 //! count may be high for an instant, but it is never low and it cannot drift.
 
 use crate::{
+    headroom::Watermark,
     origin::{CLASSES, ClassId, Match, Treatment},
     record::{Record, RecordId, State, Tag},
     slots::{Lane, Slots},
@@ -75,6 +76,7 @@ pub struct Table {
     class_epoch: Word,
     classes: [Word; CLASSES],
     rows: Word,
+    watermark: Watermark,
     lanes: [Slots; Lane::COUNT],
     /// One bit per record in use, so that a sweep visits only those.
     claimed: [Word; RECORDS / 64],
@@ -184,6 +186,10 @@ impl Table {
 
     pub fn announces_starts(&self) -> bool {
         self.announces_starts.get() != 0
+    }
+
+    pub fn watermark(&self) -> &Watermark {
+        &self.watermark
     }
 
     pub fn tasks(&self) -> &Tasks {

@@ -9,6 +9,7 @@ mod codel;
 mod elastic;
 pub mod episodes;
 mod gate;
+pub mod headroom;
 mod lease;
 mod limit;
 mod overload;

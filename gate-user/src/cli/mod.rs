@@ -48,13 +48,15 @@ enum Command {
     Throttle(throttle::Args),
     /// Change tunables until the next reload, even across restarts; `set mode=observe` is the off switch
     Set {
-        /// Of mode, refuse, limit, target, drop_mode, grace_count and newest_first
+        /// Of mode, refuse, limit, max_connections, target, drop_mode, grace_count and newest_first
         ///
         /// mode=enforce or observe: observe touches nothing, and only counts.
         ///
         /// refuse=connections or statements: what may be refused under overload.
         ///
         /// limit=auto, or a number up to 8192: how many may be served at once.
+        ///
+        /// max_connections=auto, or a number: the connections that the server allows ordinary users.
         ///
         /// target=1ms to 1s: how long new connections wait under overload.
         ///

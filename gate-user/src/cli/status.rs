@@ -9,7 +9,9 @@ use crate::{
     daemon::control::Request,
     explain::{self, percent, who},
     health::ThrottleRow,
-    snapshot::{ClassSnapshot, GateSnapshot, Override, Snapshot, StatementsSnapshot},
+    snapshot::{
+        ClassSnapshot, ConnectionsSnapshot, GateSnapshot, Override, Snapshot, StatementsSnapshot,
+    },
 };
 
 #[derive(clap::Args)]
@@ -96,6 +98,20 @@ fn statements(statements: &StatementsSnapshot) -> Option<String> {
     }
 }
 
+fn server_connections(connections: &ConnectionsSnapshot) -> Option<String> {
+    if let Some(why) = &connections.unknown {
+        return Some(format!(
+            "its limit on connections is unknown, because {why}; set max_connections"
+        ));
+    }
+    let mut text = format!("{} of {} connections in use", connections.in_use?, connections.limit?);
+    text.extend(connections.holders.iter().map(|(address, held)| format!(", {held} by {address}")));
+    if connections.refused > 0 {
+        text += &format!("; {} refused to keep the last for others", connections.refused);
+    }
+    Some(text)
+}
+
 fn describe(gate: &GateSnapshot) -> String {
     let headline =
         format!("{} ({}, port {}): {}", gate.name, gate.protocol, gate.port, gate.summary);
@@ -161,6 +177,7 @@ fn describe(gate: &GateSnapshot) -> String {
         );
     let rows: String = rows
         .into_iter()
+        .chain(server_connections(&gate.connections).map(|text| ("server", text)))
         .chain(statements(&gate.statements).map(|text| ("statements", text)))
         .chain(gate.cannot_yield.iter().map(|why| ("yielding", format!("off, because {why}"))))
         .chain(elastic)

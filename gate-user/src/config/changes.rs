@@ -61,6 +61,7 @@ impl GateConfig {
             ("mode", word(policy.mode)),
             ("refuse", word(self.refuse())),
             ("limit", limit),
+            ("max_connections", self.max_connections().map_or("auto".into(), |it| it.to_string())),
             ("target", humantime::format_duration(policy.target).to_string()),
             ("drop_mode", word(policy.drop_mode)),
             ("grace_count", policy.grace_count.to_string()),

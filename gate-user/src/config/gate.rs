@@ -29,6 +29,7 @@ pub struct GateConfig {
     mode: Option<Mode>,
     refuse: Option<Refuse>,
     limit: Option<Limit>,
+    max_connections: Option<MaxConnections>,
     target: Option<Target>,
     drop_mode: Option<DropMode>,
     grace_count: Option<GraceCount>,
@@ -98,6 +99,11 @@ impl GateConfig {
         }
     }
 
+    /// None if it is to be read from the server.
+    pub fn max_connections(&self) -> Option<u32> {
+        self.max_connections?.0
+    }
+
     /// For the default class, and for those that do not say.
     pub fn refuse(&self) -> Refuse {
         self.refuse.unwrap_or_default()
@@ -124,12 +130,13 @@ impl GateConfig {
             "mode" => self.mode = parse(key, value)?,
             "refuse" => self.refuse = parse(key, value)?,
             "limit" => self.limit = parse(key, value)?,
+            "max_connections" => self.max_connections = parse(key, value)?,
             "target" => self.target = parse(key, value)?,
             "drop_mode" => self.drop_mode = parse(key, value)?,
             "grace_count" => self.grace_count = parse(key, value)?,
             "newest_first" => self.newest_first = parse(key, value)?,
             _ => bail!(
-                "cannot set {key:?}; the keys are mode, refuse, limit, target, drop_mode, grace_count and newest_first"
+                "cannot set {key:?}; the keys are mode, refuse, limit, max_connections, target, drop_mode, grace_count and newest_first"
             ),
         }
         Ok(())

@@ -16,6 +16,8 @@ use crate::admission::Limit;
 
 const MAX_NAME_CHARS: usize = 64;
 const HIGHEST_LIMIT: u32 = 8192;
+/// More than any server allows.
+const MAX_CONNECTIONS: i64 = 1_000_000;
 /// PostgreSQL cuts a name to this many bytes, so a longer one would never match.
 const MAX_SERVER_NAME: usize = 63;
 
@@ -169,6 +171,25 @@ impl<'de> Deserialize<'de> for Limit {
         }
 
         deserializer.deserialize_any(Visitor)
+    }
+}
+
+/// None if it is to be read from the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct MaxConnections(pub Option<u32>);
+
+impl TryFrom<toml::Value> for MaxConnections {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        match value {
+            toml::Value::String(word) if word == "auto" => Ok(Self(None)),
+            toml::Value::Integer(number @ 1..=MAX_CONNECTIONS) => Ok(Self(Some(number as u32))),
+            _ => Err(format!(
+                "max_connections must be \"auto\" or a number from 1 to {MAX_CONNECTIONS}, not {value}"
+            )),
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 
 use super::{
     act::{
+        headroom::HeadroomKeeper,
         quotas::{Caps, Elastic},
         refuser::{Certificate, Refuser, RefuserHandle},
         tagger::Tagger,
@@ -22,6 +23,7 @@ use super::{
     sense::{
         site::{self, Site},
         snapshot,
+        survey::Surveyor,
     },
     state::GateState,
     statements::Statements,
@@ -98,7 +100,10 @@ impl Running {
                 refuser: handle.clone(),
                 weigher: weigher_handle,
             };
-            let granter = Granter::new(state.clone(), peers, maps.events, Replayer::open()?, cpus);
+            let surveyor = Surveyor { state: state.clone(), surveys: Mailbox::default() };
+            let headroom = HeadroomKeeper::new(maps.turnover, surveyor.surveys.clone());
+            let granter =
+                Granter::new(state.clone(), peers, maps.events, headroom, Replayer::open()?, cpus);
             let parts = Parts {
                 hooks,
                 refuser: handle.clone(),
@@ -126,6 +131,7 @@ impl Running {
             running.spawn("weigher", move || weigher.run())?;
             watcher.attach(server)?;
             running.spawn("watch", move || watcher.run())?;
+            running.spawn("survey", move || surveyor.run())?;
             hooks::give_memory_back();
             Ok(running)
         })

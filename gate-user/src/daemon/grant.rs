@@ -21,6 +21,7 @@ use super::{
     act::{
         self,
         cancels::Cancels,
+        headroom::HeadroomKeeper,
         parked::{Copies, Kept},
         refuser::RefuserHandle,
         sweep::{missed, sweep},
@@ -81,6 +82,7 @@ pub struct Granter {
     clients: Clients,
     copies: Copies,
     cancels: Cancels,
+    headroom: HeadroomKeeper,
     events: Events,
     ring_was_readable: bool,
     replayer: Replayer,
@@ -95,6 +97,7 @@ impl Granter {
         state: Arc<GateState>,
         peers: Peers,
         events: Events,
+        headroom: HeadroomKeeper,
         replayer: Replayer,
         cpus: f64,
     ) -> Self {
@@ -116,6 +119,7 @@ impl Granter {
             classes,
             gate,
             events,
+            headroom,
             replayer,
         };
         granter.turn(now);
@@ -144,6 +148,7 @@ impl Granter {
             self.state.table.beat(now.stamp);
         }
         let mut done = self.receive(now);
+        self.headroom.catch_up(&self.state, &self.classes, self.gate.plan(), now);
         let is_round = now.instant >= self.next_round;
         if is_round {
             self.round(now);
@@ -151,6 +156,7 @@ impl Granter {
         for lane in Lane::ALL {
             done &= self.advance(lane, now);
         }
+        self.headroom.publish(&self.state, now.instant);
         self.follow_with_cancels(now);
         if (is_round || self.copies.is_empty())
             && let Ok(mut published) = self.state.report.try_lock()
@@ -206,6 +212,7 @@ impl Granter {
         if !weights.is_empty() || table.is_yielding() {
             self.peers.weigher.send(Orders { weights, roster });
         }
+        self.report.occupancy = self.headroom.tick(now.instant);
         self.report.valves = self.clients.heaviest(&self.gate);
         self.report.valve_overflows = Lane::ALL.map(|it| self.gate.queue(it).merged()).iter().sum();
         self.publish();
@@ -328,6 +335,9 @@ impl Granter {
             let Some((waiter, verdict)) = self.gate.advance(lane, holders, now.instant) else {
                 return true;
             };
+            let may_enter = lane == Lane::Newcomers && verdict == Verdict::Grant;
+            let is_kept_out = may_enter && self.keeps_out(waiter.item, now);
+            let verdict = if is_kept_out { Verdict::Shed } else { verdict };
             if let Some(class) =
                 self.copies.class_of(waiter.item).filter(|_| verdict != Verdict::Shed)
             {
@@ -336,6 +346,16 @@ impl Granter {
             self.carry_out(waiter.item, verdict, now);
         }
         false
+    }
+
+    /// Whether the server's last connections are kept from this waiter. If so, the refuser is told.
+    fn keeps_out(&mut self, id: RecordId, now: Now) -> bool {
+        let entry = self.state.table.find(id).filter(|it| it.state() == State::Waiting);
+        let Some((entry, kept)) = entry.zip(self.copies.get(id)) else { return false };
+        let (address, class) = (kept.packet.client().ip(), self.classes.get(kept.class));
+        let refuses = self.headroom.refuses(address, class, now.instant);
+        entry.record.for_headroom.set(refuses.into());
+        refuses
     }
 
     fn follow_with_cancels(&mut self, now: Now) {

@@ -17,9 +17,9 @@ use gate_common::{
 use super::{classes::Classes, inbox::Inbox};
 use crate::{
     activity::Throttle,
-    admission::Plan,
+    admission::{Plan, headroom::Occupancy},
     config::GateConfig,
-    kernel::{sched::Source, table::SharedTable, wake::Wake},
+    kernel::{discover::Server, sched::Source, table::SharedTable, wake::Wake},
     snapshot::{Depths, Distribution, StatementsSnapshot},
 };
 
@@ -37,11 +37,18 @@ pub struct GateState {
     pub tls_unreadable: Mutex<Option<String>>,
     /// Why statements cannot yield, if they cannot.
     pub cannot_yield: Mutex<Option<String>>,
+    /// Why the server's limit on connections is not known, if it has one that is not.
+    pub limit_unknown: Mutex<Option<String>>,
+    /// One that the gate has attached to, until the survey thread takes it.
+    pub new_server: Mutex<Option<Server>>,
+    /// The grant thread wants the next survey to list the open connections.
+    pub wants_connections: AtomicBool,
     /// Those in force. The watch thread follows within a tick.
     pub throttles: Mutex<Vec<Throttle>>,
     pub statements: Mutex<StatementsSnapshot>,
     pub inbox: Mutex<Inbox>,
     pub grant_thread: Wake,
+    pub survey_thread: Wake,
     yielding: AtomicUsize,
     stopping: AtomicBool,
 }
@@ -57,10 +64,14 @@ impl GateState {
             detached: Mutex::default(),
             tls_unreadable: Mutex::default(),
             cannot_yield: Mutex::default(),
+            limit_unknown: Mutex::default(),
+            new_server: Mutex::default(),
+            wants_connections: AtomicBool::default(),
             throttles: Mutex::default(),
             statements: Mutex::default(),
             inbox: Mutex::default(),
             grant_thread: Wake::new()?,
+            survey_thread: Wake::new()?,
             yielding: AtomicUsize::default(),
             stopping: AtomicBool::default(),
         })
@@ -97,6 +108,7 @@ impl GateState {
     pub fn stop(&self) {
         self.stopping.store(true, Relaxed);
         self.grant_thread.wake();
+        self.survey_thread.wake();
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -113,6 +125,7 @@ pub struct Report {
     pub valve_overflows: u64,
     pub elastic_share: f64,
     pub valves: Vec<HeavyValve>,
+    pub occupancy: Option<Occupancy>,
     /// By class id, as far as any has been used.
     pub classes: Vec<ClassReport>,
 }
@@ -141,6 +154,7 @@ impl Report {
             valve_overflows: 0,
             elastic_share: 0.0,
             valves: Vec::new(),
+            occupancy: None,
             classes: Vec::new(),
         }
     }

@@ -272,6 +272,8 @@ impl Watcher {
             self.sees_tasks(),
         );
         self.state.table.answered();
+        *self.state.new_server.lock().unwrap() = Some(server.clone());
+        self.state.survey_thread.wake();
         let (config, cgroup) = (&self.classes.config, &server.task_cgroup);
         let (kind, table) = (Kind::of(self.state.table.protocol()), self.state.table.clone());
         let subject = if kind.single_threaded {

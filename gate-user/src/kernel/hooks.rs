@@ -32,6 +32,7 @@ use super::{
     libssl,
     table::{Events, HandshakeMap, Reweighs, SharedStatements, SharedTable, Starts},
     time_wait::{self, TimeWait},
+    turnover::TurnoverRing,
 };
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/gate.bpf.o"));
@@ -75,6 +76,7 @@ pub struct Maps {
     pub handshakes: HandshakeMap,
     pub classes: ClassMaps,
     pub callers: Callers,
+    pub turnover: TurnoverRing,
     /// None on a kernel that does not need it.
     pub time_wait: Option<TimeWait>,
 }
@@ -128,6 +130,7 @@ impl Hooks {
                 hooks.take_map("CLASS_CGROUPS")?,
             )?,
             callers: Callers::new(hooks.take_map("CALLERS")?)?,
+            turnover: TurnoverRing::new(hooks.take_map("TURNOVER")?)?,
             handshakes: HandshakeMap::new(hooks.take_map("HANDSHAKES")?)?,
             time_wait: spares_time_wait.then_some(TimeWait::new(hooks.take_map("CLOSED")?)?),
         };

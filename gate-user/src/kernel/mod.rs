@@ -26,5 +26,6 @@ pub mod table;
 pub mod task;
 pub mod time_wait;
 pub mod trial;
+pub mod turnover;
 pub mod wake;
 pub mod weight;

@@ -4,10 +4,14 @@ mod layout;
 pub mod mysql;
 pub mod postgres;
 
+use anyhow::Result;
 use gate_common::{task::Serves, wire::Protocol};
 
 pub use self::layout::{Glance, Layout};
-use crate::{admission::Sleep, kernel::task};
+use crate::{
+    admission::{Sleep, headroom::Survey},
+    kernel::{discover::Server, task},
+};
 
 /// What one of a server's tasks is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +54,14 @@ pub struct Member {
     pub serves: Serves,
 }
 
+/// Reads a running server's own account of its connections.
+pub trait Gauge {
+    /// None if it cannot be read. It lists no connections.
+    fn read(&mut self) -> Option<Survey>;
+}
+
+type OpenGauge = fn(&Server) -> Result<Box<dyn Gauge>>;
+
 pub struct Kind {
     /// The names of its processes.
     names: &'static [&'static str],
@@ -61,6 +73,8 @@ pub struct Kind {
     pub role: Option<fn(Member) -> Option<Role>>,
     /// Why the server with this PID has no task for each connection, if it has none.
     pub shares_tasks: fn(u32) -> Option<&'static str>,
+    /// Without it, the server's limit on connections is not guarded.
+    pub gauge: Option<OpenGauge>,
     /// Why a backend that is asleep is so.
     why_asleep: fn(u32) -> Sleep,
 }
@@ -71,6 +85,7 @@ const PLAIN: Kind = Kind {
     cancels_by_signal: false,
     role: None,
     shares_tasks: |_| None,
+    gauge: None,
     why_asleep: |_| Sleep::Lock,
 };
 

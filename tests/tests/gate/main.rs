@@ -11,6 +11,7 @@ mod crashes;
 mod downgrades;
 mod drivers;
 mod encrypted_refusals;
+mod headroom;
 mod libssl;
 mod limits;
 mod line;

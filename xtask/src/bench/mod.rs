@@ -6,6 +6,7 @@ mod classes;
 mod footprint;
 mod front;
 mod harm;
+mod headroom;
 mod hooks;
 mod idle;
 mod incidents;
@@ -222,6 +223,7 @@ fn cases(options: &Options) -> Result<Vec<Case>> {
         apps::cases(),
         harm::cases(),
         refusals::cases(),
+        headroom::cases(),
         incidents::cases(),
         classes::cases(),
         servers::cases(),

@@ -36,7 +36,7 @@ pub struct Rise {
 }
 
 impl Rise {
-    fn gain(self) -> f64 {
+    pub(super) fn gain(self) -> f64 {
         self.during - self.before.unwrap_or(0.0)
     }
 }
@@ -46,6 +46,7 @@ impl Rise {
 pub enum Measure {
     CpuShare,
     ConnectionsPerSecond,
+    ConnectionsHeld,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -95,7 +96,7 @@ impl Evidence<'_> {
     fn gainers(&self, kind: Kind, measure: Measure, min_gain: f64) -> Vec<Suspect> {
         let value = |tally: &Tally, key| match measure {
             Measure::CpuShare => tally.rate(key).cpu / self.cpus,
-            Measure::ConnectionsPerSecond => tally.rate(key).connections,
+            _ => tally.rate(key).connections,
         };
         let rises = self.during.ranked(kind).into_iter().map(|(key, _)| {
             (

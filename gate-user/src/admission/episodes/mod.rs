@@ -1,6 +1,7 @@
 //! Spells of overload: when each began and ended, who caused it, and what the gate did.
 
 mod blame;
+mod crowding;
 mod forecast;
 mod name;
 mod tally;
@@ -12,14 +13,15 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use self::blame::Evidence;
+use self::{blame::Evidence, crowding::Usual};
 pub use self::{
     blame::{Measure, Rise, Suspect, shorten},
+    crowding::Crowding,
     forecast::{Forecast, Prospect},
     tally::{Kind, Sightings, Tally, Usage},
     unhelped::{Levers, Unhelped},
 };
-use crate::activity::Target;
+use crate::{activity::Target, admission::headroom::Occupancy};
 
 /// The CPUs are saturated with this many tasks waiting for each. One long statement beside
 /// ordinary traffic stays well under it.
@@ -48,6 +50,10 @@ pub struct Moment {
     pub levers: Levers,
     /// New connections are being shed, or would be if the gate were enforcing.
     pub storm: bool,
+    /// Of the server's connections, if their limit is known.
+    pub occupancy: Option<Occupancy>,
+    /// New connections reached the server when it had none left.
+    pub found_none: bool,
     pub actions: Actions,
     pub tally: Tally,
 }
@@ -59,7 +65,13 @@ impl Moment {
     }
 
     fn is_overloaded(&self) -> bool {
-        self.queue() >= SATURATED_QUEUE || self.levers.shedding || self.storm
+        self.queue() >= SATURATED_QUEUE || self.levers.shedding || self.storm || self.is_crowded()
+    }
+
+    /// The server's connections have run out, and not just because its CPUs have.
+    fn is_crowded(&self) -> bool {
+        let cpus_keep_up = self.queue() < SATURATED_QUEUE && !self.levers.shedding && !self.storm;
+        cpus_keep_up && (self.found_none || self.levers.keeping_headroom)
     }
 }
 
@@ -92,6 +104,8 @@ pub enum Resource {
     SharedCpus,
     /// The gate's own slots, while the CPUs had room.
     Slots,
+    /// The server's `max_connections`.
+    Connections,
 }
 
 impl Resource {
@@ -116,6 +130,8 @@ pub struct Episode {
     pub cpu_usage: f64,
     pub stretch: f64,
     pub connections_per_second: Rise,
+    /// If the server's connections are what ran out.
+    pub connections: Option<Crowding>,
     /// The likeliest cause first.
     pub suspects: Vec<Suspect>,
     pub actions: Actions,
@@ -139,6 +155,9 @@ struct Spell {
     cpus: f64,
     levers: Levers,
     unhelped: Option<Unhelped>,
+    /// The seconds in which the server's connections ran out, and their use in the last of those.
+    crowded: f64,
+    occupancy: Option<Occupancy>,
 }
 
 impl Spell {
@@ -153,6 +172,11 @@ impl Spell {
         (self.cpus, self.levers) = (moment.cpus, moment.levers);
         let resource = Resource::of(moment.cpu_usage, moment.queue());
         self.unhelped = Unhelped::judge(resource, moment.queue(), moment.levers);
+        if moment.is_crowded() {
+            self.crowded += seconds;
+            self.occupancy.clone_from(&moment.occupancy);
+            self.unhelped = moment.found_none.then_some(Unhelped::ConnectionsUsedUp);
+        }
     }
 
     fn is_episode(&self) -> bool {
@@ -165,7 +189,8 @@ pub struct Episodes {
     /// Calm seconds only, so that an overload never becomes what is usual.
     past: Tally,
     /// The latest calm second. It is dropped if overload follows, whose onset it may hold.
-    latest: Option<Tally>,
+    latest: Option<Moment>,
+    usual: Usual,
     spell: Option<Spell>,
     /// The overloaded seconds of episodes that were only observed, and the storms among them.
     observed: [Tally; 2],
@@ -193,9 +218,11 @@ impl Episodes {
             return if spell.calm >= ENDS_AFTER { self.end() } else { None };
         }
         self.spell = None;
-        if let Some(calm) = self.latest.replace(moment.tally.clone()) {
-            self.past.fade((-calm.seconds() / MEMORY).exp());
-            self.past.add(&calm);
+        if let Some(calm) = self.latest.replace(moment.clone()) {
+            let fade = (-calm.tally.seconds() / MEMORY).exp();
+            self.past.fade(fade);
+            self.past.add(&calm.tally);
+            self.usual.add(&calm.occupancy.unwrap_or_default(), calm.tally.seconds(), fade);
         }
         None
     }
@@ -213,15 +240,19 @@ impl Episodes {
         let evidence = Evidence { during: &spell.tally, past, cpus: spell.cpus };
         let [cpu_usage, stretch, queue] =
             [spell.cpu_usage, spell.stretch, spell.queue].map(|sum| sum / spell.tally.seconds());
+        let crowded =
+            spell.occupancy.as_ref().filter(|_| 2.0 * spell.crowded > spell.tally.seconds());
         Some(Episode {
             seconds: spell.seconds,
             ongoing: true,
-            resource: Resource::of(cpu_usage, queue),
+            resource: crowded.map_or(Resource::of(cpu_usage, queue), |_| Resource::Connections),
             cpus: spell.cpus,
             cpu_usage,
             stretch,
             connections_per_second: evidence.connections(),
-            suspects: evidence.suspects(),
+            connections: crowded.map(|it| Crowding { limit: it.limit, in_use: it.in_use }),
+            suspects: crowded
+                .map_or_else(|| evidence.suspects(), |it| self.usual.suspects(it, past.is_some())),
             actions: spell.actions,
             levers: spell.levers,
         })

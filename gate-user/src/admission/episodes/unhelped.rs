@@ -18,6 +18,9 @@ pub struct Levers {
     pub breaker_open: bool,
     /// It is turning connections or statements away.
     pub shedding: bool,
+    /// It is turning new connections away to keep the server's last few for other clients.
+    #[serde(default)]
+    pub keeping_headroom: bool,
     /// Connections or requests wait for a slot.
     pub parking: bool,
     /// One of the operator's throttles is refusing statements.
@@ -37,16 +40,18 @@ pub enum Unhelped {
     CannotRefuseStatements,
     MayNotRefuseStatements,
     ExemptStatements,
+    ConnectionsUsedUp,
 }
 
 impl Unhelped {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::OtherPrograms,
         Self::Observing,
         Self::BreakerOpen,
         Self::CannotRefuseStatements,
         Self::MayNotRefuseStatements,
         Self::ExemptStatements,
+        Self::ConnectionsUsedUp,
     ];
 
     /// For a database with `queue` tasks waiting for each CPU.
@@ -71,6 +76,7 @@ impl Unhelped {
             Self::CannotRefuseStatements => "cannot_refuse_statements",
             Self::MayNotRefuseStatements => "may_not_refuse_statements",
             Self::ExemptStatements => "exempt_statements",
+            Self::ConnectionsUsedUp => "connections_used_up",
         }
     }
 }

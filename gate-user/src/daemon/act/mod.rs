@@ -2,6 +2,7 @@
 
 pub mod cancels;
 pub mod guardian;
+pub mod headroom;
 pub mod killer;
 pub mod parked;
 pub mod probe;

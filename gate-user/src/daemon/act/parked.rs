@@ -46,6 +46,10 @@ impl Copies {
         self.by_id.extract_if(|&id, _| !keep(id)).for_each(|(_, copy)| self.bytes -= copy.size());
     }
 
+    pub fn get(&self, id: RecordId) -> Option<&Kept> {
+        self.by_id.get(&id)
+    }
+
     pub fn class_of(&self, id: RecordId) -> Option<ClassId> {
         self.by_id.get(&id).map(|copy| copy.class)
     }

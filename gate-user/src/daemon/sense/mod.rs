@@ -7,3 +7,4 @@ pub mod labels;
 pub mod sampler;
 pub mod site;
 pub mod snapshot;
+pub mod survey;

@@ -9,14 +9,14 @@ use gate_common::{
 };
 
 use crate::{
-    admission::{Plan, State},
+    admission::{Plan, State, headroom::Occupancy},
     daemon::{
         act::refuser::RefuserHandle,
         classes::Class,
         state::{ClassReport, GateState},
     },
     kernel::clock::Now,
-    snapshot::{ClassSnapshot, Detail, Distribution, GateSnapshot, Hold},
+    snapshot::{ClassSnapshot, ConnectionsSnapshot, Detail, Distribution, GateSnapshot, Hold},
 };
 
 const STALE: &str = "Letting everything in, because one of the daemon's threads is stuck.";
@@ -73,6 +73,22 @@ fn why_unreadable(state: &GateState, unreadable: u64) -> String {
         "the connections use TLS, and {}",
         trouble.as_deref().unwrap_or("their replies did not go through the server's libssl")
     )
+}
+
+fn connections(
+    occupancy: Option<&Occupancy>,
+    state: &GateState,
+    refuser: &RefuserHandle,
+) -> ConnectionsSnapshot {
+    const MAX_HOLDERS: usize = 3;
+    ConnectionsSnapshot {
+        limit: occupancy.map(|it| it.limit),
+        in_use: occupancy.map(|it| it.in_use),
+        unknown: state.limit_unknown.lock().unwrap().clone(),
+        refused: refuser.shed_for_headroom(),
+        found_none: occupancy.map_or(0, |it| it.found_none),
+        holders: occupancy.iter().flat_map(|it| &*it.holders).take(MAX_HOLDERS).copied().collect(),
+    }
 }
 
 pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
@@ -167,10 +183,12 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         elastic_share: classes.iter().any(|class| class.elastic).then_some(report.elastic_share),
         classes: classes.iter().map(class).collect(),
         statements,
+        connections: connections(report.occupancy.as_ref(), state, refuser),
         health: Default::default(),
         throttles: Vec::new(),
         detail: Detail {
             breaker: plan.breaker,
+            occupancy: report.occupancy.clone(),
             drop_count: plan.drop_pace.0,
             drop_interval: plan.drop_pace.1,
             valve_depth: report.valve_depth,

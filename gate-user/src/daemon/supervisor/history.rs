@@ -111,6 +111,7 @@ mod tests {
             cpu_usage: 1.0,
             stretch: 9.0,
             connections_per_second: Default::default(),
+            connections: None,
             suspects: Vec::new(),
             actions: Default::default(),
             levers: Default::default(),

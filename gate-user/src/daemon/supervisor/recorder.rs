@@ -44,6 +44,8 @@ struct Totals {
     parked: u64,
     at_risk: u64,
     throttled: u64,
+    shed_for_headroom: u64,
+    found_none: u64,
 }
 
 impl Recorder {
@@ -79,6 +81,7 @@ impl Recorder {
             observing: gate.mode == Mode::Observe,
             breaker_open: gate.breaker.is_some(),
             shedding: (gate.overloaded && grown.shed > 0) || inbox.shed_statements,
+            keeping_headroom: grown.shed_for_headroom > 0,
             parking: grown.parked > 0 && gate.waiters > 0,
             throttling: grown.throttled > 0,
             can_refuse_statements: gate.can_refuse_statements(),
@@ -91,6 +94,8 @@ impl Recorder {
             stretch: inbox.stretch(),
             levers,
             storm: grown.at_risk > 0,
+            occupancy: gate.detail.occupancy.clone(),
+            found_none: grown.found_none > 0,
             actions: Actions { shed_connections, refused_statements, parked, yielding },
             tally,
         };
@@ -126,6 +131,8 @@ impl Recorder {
             parked,
             at_risk: gate.at_risk,
             throttled: gate.statements.throttled,
+            shed_for_headroom: gate.connections.refused,
+            found_none: gate.connections.found_none,
         };
         let before = std::mem::replace(&mut self.totals, now);
         Totals {
@@ -133,6 +140,8 @@ impl Recorder {
             parked: now.parked.saturating_sub(before.parked),
             at_risk: now.at_risk.saturating_sub(before.at_risk),
             throttled: now.throttled.saturating_sub(before.throttled),
+            shed_for_headroom: now.shed_for_headroom.saturating_sub(before.shed_for_headroom),
+            found_none: now.found_none.saturating_sub(before.found_none),
         }
     }
 
@@ -146,6 +155,9 @@ impl Recorder {
             }
             None if self.levers.throttling && !self.levers.shedding => {
                 gate.summary = explain::THROTTLING.into()
+            }
+            None if self.levers.keeping_headroom && !self.levers.shedding => {
+                gate.summary = explain::KEEPING_HEADROOM.into()
             }
             None => {}
         }

@@ -1,6 +1,7 @@
 //! MySQL and MariaDB: one thread for each connection.
 
 mod admin;
+mod gauge;
 mod memory;
 pub mod sql;
 
@@ -17,6 +18,7 @@ pub(super) const KIND: Kind = Kind {
     names: &["mariadbd", "mysqld"],
     role: Some(role),
     shares_tasks: |server| memory::has_thread_pool(server).then_some(memory::THREAD_POOL),
+    gauge: Some(gauge::open),
     ..PLAIN
 };
 

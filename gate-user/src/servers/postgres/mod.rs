@@ -1,5 +1,6 @@
 //! PostgreSQL: one process for each connection, whose title tells what it is.
 
+mod gauge;
 mod memory;
 mod title;
 
@@ -16,6 +17,7 @@ pub(super) const KIND: Kind = Kind {
     cancels_by_signal: true,
     role: Some(role),
     shares_tasks: |_| None,
+    gauge: Some(gauge::open),
     why_asleep,
 };
 

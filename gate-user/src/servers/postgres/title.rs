@@ -24,7 +24,7 @@ impl<'t> Title<'t> {
     /// None for a process that has not set its title yet, and still has the postmaster's.
     pub fn parse(title: &'t str) -> Option<Self> {
         let rest = title.strip_prefix("postgres: ")?.trim_end();
-        let host = rest.split(' ').find(|word| *word == "[local]" || has_port(word));
+        let host = rest.split(' ').find(|word| is_host(word));
         let (who, activity) = host.and_then(|host| rest.split_once(host)).unwrap_or((rest, ""));
         // The cluster's name comes first, if it has one.
         let who = who.split_once(": ").map_or(who, |(_, who)| who).trim_end();
@@ -39,11 +39,16 @@ impl<'t> Title<'t> {
             _ => Self::Own,
         })
     }
+
+    /// Of the server's own processes, only a WAL sender has.
+    pub fn has_client(title: &str) -> bool {
+        title.split(' ').any(is_host)
+    }
 }
 
-fn has_port(word: &str) -> bool {
+fn is_host(word: &str) -> bool {
     let port = word.strip_suffix(')').and_then(|word| word.rsplit_once('('));
-    port.is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+    word == "[local]" || port.is_some_and(|(_, port)| port.parse::<u16>().is_ok())
 }
 
 #[cfg(test)]

@@ -24,6 +24,7 @@ pub(super) struct Common {
     pub fallbacks: Mutex<Fallbacks>,
     pub replicas: Replicas,
     pub shed: [AtomicU64; CLASSES],
+    pub shed_for_headroom: AtomicU64,
     pub resets: AtomicU64,
     pub cancels_forwarded: AtomicU64,
     pub stop: Notify,
@@ -38,6 +39,7 @@ impl RefuserHandle {
             fallbacks: Mutex::default(),
             replicas: Replicas::default(),
             shed: Default::default(),
+            shed_for_headroom: AtomicU64::default(),
             resets: AtomicU64::default(),
             cancels_forwarded: AtomicU64::default(),
             stop: Notify::new(),
@@ -79,6 +81,11 @@ impl RefuserHandle {
 
     pub fn shed_total(&self) -> u64 {
         self.0.shed.iter().map(|count| count.load(Relaxed)).sum()
+    }
+
+    /// Those of the shed that were kept from the server's last connections.
+    pub fn shed_for_headroom(&self) -> u64 {
+        self.0.shed_for_headroom.load(Relaxed)
     }
 
     /// Those of the shed that got a reset in place of a message.

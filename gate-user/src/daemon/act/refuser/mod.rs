@@ -2,6 +2,7 @@
 
 mod budget;
 mod handle;
+mod headroom;
 mod postgres;
 mod redis;
 mod replicas;
@@ -162,7 +163,7 @@ impl RefuserContext {
         self.table.stats(0).handshakes_completed.add(1);
         let handshake = self.handshakes.borrow().get(client, server);
         let origin = handshake.map(|handshake| handshake.origin).unwrap_or_default();
-        let mut arrived = Instant::now();
+        let (mut arrived, mut for_headroom) = (Instant::now(), false);
         // Or the next connection from the client's port would be steered here too.
         if let Some(entry) = handshake.and_then(|handshake| self.table.find(handshake.id))
             && entry.state() == State::Steered
@@ -170,14 +171,15 @@ impl RefuserContext {
             let now = Now::read();
             arrived =
                 now.instant - now.since(entry.record.since()) - entry.record.waited().duration();
+            for_headroom = entry.record.for_headroom.get() != 0;
             entry.shift(State::Free);
         }
 
         let permit = self.permits.try_acquire();
         let outcome = match permit {
-            Ok(_) => self.tell(&mut stream, client, origin.client).await,
+            Ok(_) => self.tell(&mut stream, client, origin.client, for_headroom).await,
             Err(_) => {
-                self.postgres_client(client, origin.client).goes_unheard();
+                self.postgres_client(client, origin.client, for_headroom).goes_unheard();
                 Outcome::Untold
             }
         };
@@ -185,6 +187,7 @@ impl RefuserContext {
             return timeout(TO_SPEAK, self.forward(&cancel, server)).await?;
         }
         self.common.shed[origin.class.index()].fetch_add(1, Relaxed);
+        self.common.shed_for_headroom.fetch_add(for_headroom.into(), Relaxed);
         if let Outcome::ToldReplica(interval) = outcome {
             let attempt = Attempt { arrived, told: Instant::now() };
             self.common.replicas.refused(origin.client, attempt, interval);
@@ -196,11 +199,17 @@ impl RefuserContext {
         reset(&stream)
     }
 
-    async fn tell(&self, stream: &mut TcpStream, client: SocketAddr, id: ClientId) -> Outcome {
+    async fn tell(
+        &self,
+        stream: &mut TcpStream,
+        client: SocketAddr,
+        id: ClientId,
+        for_headroom: bool,
+    ) -> Outcome {
         let protocol = self.table.protocol();
         let message = match protocol.facts().refusal {
             Refusal::Negotiated => {
-                return self.postgres_client(client, id).refuse(stream).await;
+                return self.postgres_client(client, id, for_headroom).refuse(stream).await;
             }
             Refusal::Reset => return Outcome::Untold,
             Refusal::AtOnce(message) => {
@@ -209,7 +218,7 @@ impl RefuserContext {
                 {
                     sleep_until(until.into()).await;
                 }
-                message
+                if for_headroom && protocol == Protocol::Mysql { &headroom::MYSQL } else { message }
             }
             Refusal::InReply(message) if protocol == Protocol::Redis => {
                 return redis::refuse(stream, message).await;
@@ -222,8 +231,13 @@ impl RefuserContext {
         stream.write_all(message).await.map_or(Outcome::Untold, |()| Outcome::Told)
     }
 
-    fn postgres_client(&self, address: SocketAddr, id: ClientId) -> postgres::Client<'_> {
-        postgres::Client { address: address.ip().to_canonical(), id, context: self }
+    fn postgres_client(
+        &self,
+        address: SocketAddr,
+        id: ClientId,
+        for_headroom: bool,
+    ) -> postgres::Client<'_> {
+        postgres::Client { address: address.ip().to_canonical(), id, for_headroom, context: self }
     }
 
     /// A CancelRequest is a new connection, and refusing it would keep the load up.

@@ -51,6 +51,8 @@ enum ClientRequest {
 pub struct Client<'c> {
     pub address: IpAddr,
     pub id: ClientId,
+    /// It is kept from the server's last connections.
+    pub for_headroom: bool,
     pub context: &'c RefuserContext,
 }
 
@@ -129,7 +131,7 @@ impl Client<'_> {
             Some(Library::OpenSslOrJava) if !is_standby => {}
             Some(_) => self.may_retry(Some(login.id())),
         }
-        let refusal = login.refusal(tls.is_some(), is_standby);
+        let refusal = login.refusal(tls.is_some(), is_standby, self.for_headroom);
         match stream.write_all(&refusal).await.is_ok() && stream.flush().await.is_ok() {
             true if login.is_replica() => Outcome::ToldReplica(REPLICA_RETRY),
             true => Outcome::Told,

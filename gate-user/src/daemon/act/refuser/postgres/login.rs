@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use gate_common::wire::postgres::{REFUSAL, STANDBY_REFUSAL};
 
-use super::fallbacks::LoginId;
+use super::{super::headroom, fallbacks::LoginId};
 
 /// The server sends this too before it finds that only reserved connections are left.
 const AUTHENTICATION_OK: &[u8] = b"R\0\0\0\x08\0\0\0\0";
@@ -49,15 +49,20 @@ impl Login {
         self.get("DateStyle").is_none() && self.get("client_encoding") != Some(b"'utf-8'")
     }
 
-    pub fn refusal(&self, is_encrypted: bool, is_standby: bool) -> Vec<u8> {
-        if !self.may_be_libpq() {
-            REFUSAL.into()
-        } else if is_standby && self.get("application_name") != Some(b"pg_isready") {
-            STANDBY_REFUSAL.into()
-        } else if is_encrypted {
-            [AUTHENTICATION_OK, REFUSAL].concat()
+    pub fn refusal(&self, is_encrypted: bool, is_standby: bool, for_headroom: bool) -> Vec<u8> {
+        let [usual, on_standby] = if for_headroom {
+            headroom::POSTGRES.each_ref().map(Vec::as_slice)
         } else {
-            REFUSAL.into()
+            [REFUSAL, STANDBY_REFUSAL]
+        };
+        if !self.may_be_libpq() {
+            usual.into()
+        } else if is_standby && self.get("application_name") != Some(b"pg_isready") {
+            on_standby.into()
+        } else if is_encrypted {
+            [AUTHENTICATION_OK, usual].concat()
+        } else {
+            usual.into()
         }
     }
 }
@@ -74,12 +79,12 @@ mod tests {
     fn only_libpq_on_a_standby_is_sent_to_its_next_host() {
         let late = [AUTHENTICATION_OK, REFUSAL].concat();
         let psql = login("user app application_name psql");
-        assert_eq!(psql.refusal(false, false), REFUSAL);
-        assert_eq!(psql.refusal(true, false), late);
-        assert_eq!(psql.refusal(true, true), STANDBY_REFUSAL);
-        assert_eq!(login("user app application_name pg_isready").refusal(true, true), late);
+        assert_eq!(psql.refusal(false, false, false), REFUSAL);
+        assert_eq!(psql.refusal(true, false, false), late);
+        assert_eq!(psql.refusal(true, true, false), STANDBY_REFUSAL);
+        assert_eq!(login("user app application_name pg_isready").refusal(true, true, false), late);
         for other in ["user app DateStyle ISO", "client_encoding 'utf-8' user app"] {
-            assert_eq!(login(other).refusal(true, true), REFUSAL);
+            assert_eq!(login(other).refusal(true, true, false), REFUSAL);
         }
     }
 
