@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     activity::Target,
     admission::episodes::{
-        Actions, Episode, Kind, Levers, Measure, Resource, Rise, Suspect, Unhelped,
+        Actions, Episode, Kind, Levers, Measure, Resource, Rise, Suspect, Unhelped, pileup::Pileup,
     },
     config::printable,
 };
@@ -85,6 +85,7 @@ impl Entry {
         if episode.connections_per_second.before.is_none() {
             rows.push(("", "(the daemon had seen no calm time to compare with)".into()));
         }
+        rows.extend(episode.pileup.iter().flat_map(pileup));
         rows.push(("the gate", deeds(episode.actions, episode.levers)));
         let advice = if episode.ongoing { "try" } else { "next time" };
         let labels = [advice].into_iter().chain(std::iter::repeat(""));
@@ -100,6 +101,28 @@ impl Entry {
         });
         self.headline() + &String::from_iter(rows)
     }
+}
+
+/// Rows as an [`Entry`]'s are.
+pub fn pileup(pileup: &Pileup) -> Vec<(&'static str, String)> {
+    let mut rows = vec![("locks", format!("{} sessions in a queue for locks", pileup.waiting))];
+    let Some(it) = &pileup.blocker else {
+        let text = "no client's transaction is old enough; ask `pg_blocking_pids`";
+        return [rows, vec![("blocker", text.into())]].concat();
+    };
+    let state = if it.idle { "idle in a transaction" } else { "in a transaction" };
+    let (pid, age) = (it.pid, span(it.transaction_seconds));
+    rows.push(("blocker", format!("likely PID {pid}, the oldest: {state} that is {age} old")));
+    let from = it.address.map_or(String::new(), |address| format!(", address {address}"));
+    let (user, database, application) = (&it.user, &it.database, &it.application);
+    rows.push((
+        "",
+        format!("user {user:?}, database {database:?}, application {application:?}{from}"),
+    ));
+    if let (Some(shape), Some(text)) = (&it.shape, &it.statement) {
+        rows.push(("", format!("its last shape, {shape}: {text}")));
+    }
+    rows.into_iter().map(|(label, text)| (label, printable(&text))).collect()
 }
 
 fn shortage(episode: &Episode) -> String {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     activity::{Activity, Cause, Target},
-    admission::{Harm, Mode, Priority, Wait, headroom::Occupancy},
+    admission::{Harm, Mode, Priority, Wait, episodes::pileup::Pileup, headroom::Occupancy},
     config::GateConfig,
     health::{Health, ThrottleRow, UsageRow},
     kernel::sched::Source,
@@ -53,6 +53,7 @@ pub struct GateSnapshot {
     pub cannot_yield: Option<String>,
     pub statements: StatementsSnapshot,
     pub connections: ConnectionsSnapshot,
+    pub pileup: Option<Pileup>,
     /// Why parking has stopped, if it has.
     pub breaker: Option<String>,
     pub offered: u64,

@@ -1,8 +1,14 @@
 //! `dbweir why`
 
 use anyhow::Result;
+use serde_json::json;
 
-use crate::{daemon::control::Request, explain::Entry};
+use crate::{
+    config::printable,
+    daemon::control::Request,
+    explain::{self, Entry},
+    snapshot::Snapshot,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,20 +21,37 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let episodes: Vec<Entry> = args.daemon.ask(&Request::Why)?;
+    let snapshot: Snapshot = args.daemon.ask(&Request::Status)?;
+    let pileups = snapshot.gates.iter().filter_map(|gate| Some((gate, gate.pileup.as_ref()?)));
     if args.json {
-        return super::print(&serde_json::to_string_pretty(
-            &serde_json::json!({ "episodes": episodes }),
-        )?);
+        let pileups = Vec::from_iter(pileups.map(|(gate, it)| {
+            json!({ "gate": gate.name, "port": gate.port, "waiting": it.waiting, "blocker": it.blocker })
+        }));
+        let all = json!({ "episodes": episodes, "pileups": pileups });
+        return super::print(&serde_json::to_string_pretty(&all)?);
     }
-    let mut paragraphs = Vec::from_iter(episodes.iter().map(|entry| {
-        let rows = entry.rows().into_iter().map(|(label, text)| format!("\n  {label:<11}{text}"));
-        entry.headline() + &String::from_iter(rows)
-    }));
+    let is_told = |port| {
+        episodes
+            .iter()
+            .any(|it| it.port == port && it.episode.ongoing && it.episode.pileup.is_some())
+    };
+    let mut paragraphs =
+        Vec::from_iter(pileups.filter(|(gate, _)| !is_told(gate.port)).map(|(gate, it)| {
+            paragraph(
+                printable(&format!("{}: sessions pile up now", gate.name)),
+                explain::pileup(it),
+            )
+        }));
     if episodes.is_empty() {
         paragraphs.push("No overload has been seen. `dbweir top` shows who is busy now.".into());
     } else if !episodes.iter().any(|entry| entry.episode.ongoing) {
         paragraphs
-            .insert(0, "There is no overload now. These were the latest, the newest first.".into());
+            .push("There is no overload now. These were the latest, the newest first.".into());
     }
+    paragraphs.extend(episodes.iter().map(|entry| paragraph(entry.headline(), entry.rows())));
     super::print(&paragraphs.join("\n\n"))
+}
+
+fn paragraph(headline: String, rows: Vec<(&str, String)>) -> String {
+    headline + &String::from_iter(rows.iter().map(|(label, text)| format!("\n  {label:<11}{text}")))
 }

@@ -17,7 +17,7 @@ use gate_common::{
 use super::{classes::Classes, inbox::Inbox};
 use crate::{
     activity::Throttle,
-    admission::{Plan, headroom::Occupancy},
+    admission::{Plan, episodes::pileup::Pileup, headroom::Occupancy},
     config::GateConfig,
     kernel::{discover::Server, sched::Source, table::SharedTable, wake::Wake},
     snapshot::{Depths, Distribution, StatementsSnapshot},
@@ -43,6 +43,9 @@ pub struct GateState {
     pub new_server: Mutex<Option<Server>>,
     /// The grant thread wants the next survey to list the open connections.
     pub wants_connections: AtomicBool,
+    /// The statements that were asleep at the last tick, and what the last survey made of them.
+    pub sleepers: AtomicUsize,
+    pub pileup: Mutex<Option<Pileup>>,
     /// Those in force. The watch thread follows within a tick.
     pub throttles: Mutex<Vec<Throttle>>,
     pub statements: Mutex<StatementsSnapshot>,
@@ -67,6 +70,8 @@ impl GateState {
             limit_unknown: Mutex::default(),
             new_server: Mutex::default(),
             wants_connections: AtomicBool::default(),
+            sleepers: AtomicUsize::default(),
+            pileup: Mutex::default(),
             throttles: Mutex::default(),
             statements: Mutex::default(),
             inbox: Mutex::default(),

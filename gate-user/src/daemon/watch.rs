@@ -5,7 +5,7 @@
 use std::{
     collections::HashSet,
     os::fd::AsFd,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -26,6 +26,7 @@ use super::{
     statements::Statements,
 };
 use crate::{
+    activity::State,
     admission::{Contenders, Load, TICK},
     kernel::{
         cgroup::Mounts,
@@ -141,6 +142,8 @@ impl Watcher {
         let activity = self.parts.statements.tick(&roster, &load, &throttles, now);
         self.state.statements.lock().unwrap().record(&activity);
         self.state.inbox.lock().unwrap().record(&load, &activity);
+        let sleepers = activity.samples.iter().filter(|it| it.state == State::Waiting).count();
+        self.state.sleepers.store(sleepers, Relaxed);
         let reading = Reading {
             load,
             contenders,

@@ -9,7 +9,7 @@ use gate_common::{task::Serves, wire::Protocol};
 
 pub use self::layout::{Glance, Layout};
 use crate::{
-    admission::{Sleep, headroom::Survey},
+    admission::{Sleep, episodes::pileup::Pileup, headroom::Survey},
     kernel::{discover::Server, task},
 };
 
@@ -58,6 +58,11 @@ pub struct Member {
 pub trait Gauge {
     /// None if it cannot be read. It lists no connections.
     fn read(&mut self) -> Option<Survey>;
+
+    /// Among the sessions of the last reading. It looks at each of them.
+    fn pileup(&self) -> Option<Pileup> {
+        None
+    }
 }
 
 type OpenGauge = fn(&Server) -> Result<Box<dyn Gauge>>;

@@ -9,11 +9,14 @@ use lab::{
     process::Run,
     services::Kind,
     wait::{self, HANG},
-    wire::{postgres::Request, tls::Version},
+    wire::{
+        postgres::{Request, Target},
+        tls::Version,
+    },
 };
 use serde_json::Value;
 
-use crate::support::assert_all_answered;
+use crate::support::{assert_all_answered, burst};
 
 const REFUSAL: &str = "dbweir: the server's last connections are kept for other clients";
 const LIMIT: usize = 30;
@@ -76,6 +79,7 @@ fn visitors_get_in(mut lab: Lab, sleep: &str, refusal: &str) -> Result<()> {
     println!("{text}{}", gate.command("status")?.run()?);
     assert!(text.contains(&format!("cause      address {address} held")), "{text}");
     assert!(gate.metrics()?.sum("dbweir_shed_for_headroom_total")? > 0.0);
+    gate.wait_until("one is still free", |it| it.connections.in_use < it.connections.limit)?;
     assert_all_answered(&visits.stop()?.total());
     assert_eq!(Vec::from_iter(leak.so_far().total().refusals.keys()), [refusal]);
     Ok(())
@@ -165,4 +169,47 @@ fn an_observing_gate_refuses_nobody_and_says_that_it_is_not_helping() -> Result<
     let (reason, _) = reasons.find(|&(_, value)| value == 1.0).context("it claims to help")?;
     assert!(reason.contains("connections_used_up"), "{reason}");
     Ok(())
+}
+
+#[test]
+fn why_names_the_blocker_behind_a_lock_and_none_of_its_values() -> Result<()> {
+    let mut lab = small(Lab::start()?)?;
+    let mut hog = lab.guest()?;
+    lab.ask("CREATE TABLE orders (note text)")?;
+    lab.ask("CREATE DATABASE elsewhere")?;
+    // It is older, but in another database. All of these are older than the daemon.
+    let mut decoy =
+        Session::open(&lab.clients, Target { database: "elsewhere".into(), ..lab.target() })?;
+    decoy.query("BEGIN; SELECT 1")?;
+    let mut blocker = lab.connect()?;
+    let pid = blocker.value("SET application_name = migration; SELECT pg_backend_pid()")?;
+    let pid: u32 = pid.parse()?;
+    blocker.query("BEGIN; LOCK TABLE orders")?;
+    blocker.query("UPDATE orders SET note = 'hush'")?;
+    let gate = lab.gate()?;
+    let pileup = || anyhow::Ok(Some(why(&gate)?["pileups"][0].clone()).filter(|it| !it.is_null()));
+    assert_eq!(pileup()?, None);
+
+    let _pool = burst(&lab, 5, "SELECT * FROM orders".into());
+    let found =
+        wait::until_some(
+            "five sessions pile up",
+            || Ok(pileup()?.filter(|it| it["waiting"] == 5)),
+        )?;
+    let (named, text) = (&found["blocker"], gate.command("why")?.run()?);
+    println!("{text}");
+    assert!(named["pid"] == pid && named["idle"] == true, "{found:#}");
+    assert_eq!(named["statement"], "UPDATE orders SET note = ?");
+    assert_eq!(named["address"], lab.client_address().to_string());
+    assert!(text.contains(&format!("PID {pid},")) && text.contains("\"migration\""), "{text}");
+
+    // The server keeps only its start, which ends within the string.
+    blocker.query(&format!("DELETE FROM orders WHERE note = '{}'", "hush ".repeat(500)))?;
+    wait::until("its next statement is shown", || Ok(why(&gate)?.to_string().contains("DELETE")))?;
+    let _leak = leak(&mut lab, &mut hog, "SELECT * FROM orders");
+    assert_eq!(present_episode(&gate)?["pileup"]["blocker"]["pid"], pid);
+    assert!(!why(&gate)?.to_string().contains("hush"));
+    // The gate has left it alone.
+    blocker.query("COMMIT")?;
+    wait::until("the pile-up is gone", || Ok(pileup()?.is_none()))
 }

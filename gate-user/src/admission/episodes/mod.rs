@@ -4,6 +4,7 @@ mod blame;
 mod crowding;
 mod forecast;
 mod name;
+pub mod pileup;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use self::{blame::Evidence, crowding::Usual};
+use self::{blame::Evidence, crowding::Usual, pileup::Pileup};
 pub use self::{
     blame::{Measure, Rise, Suspect, shorten},
     crowding::Crowding,
@@ -54,6 +55,7 @@ pub struct Moment {
     pub occupancy: Option<Occupancy>,
     /// New connections reached the server when it had none left.
     pub found_none: bool,
+    pub pileup: Option<Pileup>,
     pub actions: Actions,
     pub tally: Tally,
 }
@@ -132,6 +134,8 @@ pub struct Episode {
     pub connections_per_second: Rise,
     /// If the server's connections are what ran out.
     pub connections: Option<Crowding>,
+    /// The largest that there was.
+    pub pileup: Option<Pileup>,
     /// The likeliest cause first.
     pub suspects: Vec<Suspect>,
     pub actions: Actions,
@@ -158,6 +162,7 @@ struct Spell {
     /// The seconds in which the server's connections ran out, and their use in the last of those.
     crowded: f64,
     occupancy: Option<Occupancy>,
+    pileup: Option<Pileup>,
 }
 
 impl Spell {
@@ -172,6 +177,10 @@ impl Spell {
         (self.cpus, self.levers) = (moment.cpus, moment.levers);
         let resource = Resource::of(moment.cpu_usage, moment.queue());
         self.unhelped = Unhelped::judge(resource, moment.queue(), moment.levers);
+        let size = |pileup: &Option<Pileup>| pileup.as_ref().map(|it| it.waiting);
+        if size(&moment.pileup) >= size(&self.pileup) {
+            self.pileup.clone_from(&moment.pileup);
+        }
         if moment.is_crowded() {
             self.crowded += seconds;
             self.occupancy.clone_from(&moment.occupancy);
@@ -253,6 +262,7 @@ impl Episodes {
             connections: crowded.map(|it| Crowding { limit: it.limit, in_use: it.in_use }),
             suspects: crowded
                 .map_or_else(|| evidence.suspects(), |it| self.usual.suspects(it, past.is_some())),
+            pileup: spell.pileup.clone(),
             actions: spell.actions,
             levers: spell.levers,
         })

@@ -184,6 +184,7 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         classes: classes.iter().map(class).collect(),
         statements,
         connections: connections(report.occupancy.as_ref(), state, refuser),
+        pileup: state.pileup.lock().unwrap().clone(),
         health: Default::default(),
         throttles: Vec::new(),
         detail: Detail {

@@ -1,4 +1,5 @@
-//! The thread that asks the server each second how many connections it has, and may have.
+//! The thread that asks the server each second how many connections it has and may have, and
+//! whether they pile up behind a lock.
 //!
 //! Its work grows with the connections, so it runs at an ordinary priority.
 
@@ -12,7 +13,7 @@ use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::{
-    admission::headroom::Survey,
+    admission::{episodes::pileup::MIN_WAITERS, headroom::Survey},
     daemon::{mailbox::Mailbox, state::GateState},
     kernel::{
         privileges::{self, Urgency},
@@ -49,12 +50,24 @@ impl Surveyor {
                 let open = Kind::of(self.state.table.protocol()).gauge;
                 (gauge, is_new) = (open.map(|open| open(&server)), true);
             }
+            let has_just_attached = is_new;
             let survey = gauge.as_mut().map(|gauge| self.survey(gauge, is_new));
             let trouble = survey.as_ref().and_then(|it| it.as_ref().err());
             *self.state.limit_unknown.lock().unwrap() = trouble.map(|it| format!("{it:#}"));
             is_new &= !self.surveys.offer(survey.and_then(Result::ok).unwrap_or_default());
             self.state.grant_thread.wake();
+            let gauge = gauge.as_ref().and_then(|gauge| gauge.as_deref().ok());
+            self.look_for_pileup(gauge, has_just_attached);
         }
+    }
+
+    /// Sessions that have slept since before the gate attached are not among the sleepers.
+    fn look_for_pileup(&self, gauge: Option<&dyn Gauge>, has_just_attached: bool) {
+        let is_due = has_just_attached
+            || self.state.sleepers.load(Relaxed) >= MIN_WAITERS
+            || self.state.pileup.lock().unwrap().is_some();
+        let pileup = gauge.filter(|_| is_due).and_then(Gauge::pileup);
+        *self.state.pileup.lock().unwrap() = pileup;
     }
 
     fn survey(&self, gauge: &mut Result<Box<dyn Gauge>>, is_new: bool) -> Result<Survey> {

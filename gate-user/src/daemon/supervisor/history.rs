@@ -112,6 +112,7 @@ mod tests {
             stretch: 9.0,
             connections_per_second: Default::default(),
             connections: None,
+            pileup: None,
             suspects: Vec::new(),
             actions: Default::default(),
             levers: Default::default(),

@@ -96,6 +96,7 @@ impl Recorder {
             storm: grown.at_risk > 0,
             occupancy: gate.detail.occupancy.clone(),
             found_none: grown.found_none > 0,
+            pileup: gate.pileup.clone(),
             actions: Actions { shed_connections, refused_statements, parked, yielding },
             tally,
         };

@@ -4,9 +4,12 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use super::Title;
+use super::{
+    Title,
+    locks::{self, Locks},
+};
 use crate::{
-    admission::headroom::Survey,
+    admission::{episodes::pileup::Pileup, headroom::Survey},
     kernel::{cgroup::Cgroup, discover::Server, memory, symbols::Symbols, task},
     servers::Gauge,
 };
@@ -32,17 +35,20 @@ struct Postmaster {
     reserves: Vec<u64>,
     /// Of the cgroup, so that each one's title is read only once.
     processes: HashMap<u32, Process>,
+    locks: Option<Locks>,
 }
 
 pub fn open(server: &Server) -> Result<Box<dyn Gauge>> {
     let pid = server.pid as u32;
-    let symbols = Symbols::read(pid, &[&[MAX_CONNECTIONS][..], &RESERVES].concat())?;
+    let symbols =
+        Symbols::read(pid, &[&[MAX_CONNECTIONS][..], &RESERVES, &locks::VARIABLES].concat())?;
     Ok(Box::new(Postmaster {
         pid,
         cgroup: server.task_cgroup.clone(),
         max_connections: symbols.get(MAX_CONNECTIONS)?.address,
         reserves: RESERVES.iter().filter_map(|it| Some(symbols.get(it).ok()?.address)).collect(),
         processes: HashMap::new(),
+        locks: Locks::new(&symbols),
     }))
 }
 
@@ -80,5 +86,10 @@ impl Gauge for Postmaster {
         let exempt = count(Process::WalSender);
         let sessions = count(Process::Backend) + untitled as u32 + exempt;
         Some(Survey { limit, sessions, exempt, connections: None })
+    }
+
+    fn pileup(&self) -> Option<Pileup> {
+        let backends = self.processes.iter().filter(|&(_, &it)| it == Process::Backend);
+        self.locks.as_ref()?.pileup(backends.map(|(&pid, _)| pid))
     }
 }

@@ -1,6 +1,7 @@
 //! PostgreSQL: one process for each connection, whose title tells what it is.
 
 mod gauge;
+mod locks;
 mod memory;
 mod title;
 
