@@ -101,7 +101,7 @@ fn why_and_throttle(bench: &mut Bench) -> Result<Vec<Row>> {
             let (story, words) = wait::until_some("why prints a throttle", || advice(&gate))?;
             let ordered = others.elapsed();
             let said = gate.command("throttle")?.args(words.split(' ')).run()?;
-            ensure!(story.contains("from orders"), "why blames another statement:\n{story}");
+            ensure!(story.contains("FROM orders"), "why blames another statement:\n{story}");
             if round == 0 {
                 println!("$ dbweir why\n{story}\n$ dbweir throttle {words}\n{said}");
             }
