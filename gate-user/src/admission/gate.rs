@@ -134,7 +134,7 @@ impl<T> Gate<T> {
 
         self.plan.load = load;
         self.plan.database_silent = seen.silence >= MAX_SILENCE && !works_alone;
-        self.plan.weights = self.yielding.update(&seen.contenders, &load);
+        self.plan.weights = self.yielding.update(&seen.contenders, &load, newcomers_wait);
         self.line.seen_alive = seen.since_greeting < ALIVE_FOR + self.leases.lease(Lane::Newcomers);
         (self.line.some_left, self.line.cancels_work) = (seen.arrivals.left > 0, seen.cancels_work);
         self.breaker.watch_handshakes(seen.handshakes, newcomers_wait, load.cpus);

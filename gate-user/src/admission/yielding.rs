@@ -104,10 +104,13 @@ impl Recent {
 }
 
 impl Yielding {
-    pub fn update(&mut self, seen: &Contenders, load: &Load) -> Weights {
+    /// While `newcomers_wait`, there is no end to the short work, and whatever long statements gave
+    /// up would go to logins. Their pools would fill, and hold up the short ones in them too.
+    pub fn update(&mut self, seen: &Contenders, load: &Load, newcomers_wait: bool) -> Weights {
         seen.priorities.keys().for_each(|&it| _ = self.priorities.entry(it).or_default());
         self.priorities.retain(|priority, recent| {
             recent.update(seen.priorities.get(priority));
+            recent.short_expected_for *= u32::from(!newcomers_wait);
             recent.expected_for > 0
         });
         self.own += (seen.own - self.own) * SMOOTHING;
