@@ -39,13 +39,13 @@ echo 'host all all 127.0.0.1/32 trust' >/etc/postgresql/15/main/pg_hba.conf
 pg_ctlcluster 15 main reload
 expect "the database is up" psql -c 'SELECT 1'
 
-dpkg --install /test/old.deb
+dpkg --install /test/old.deb >/dev/null
 printf '[[gate]]\nname = "main"\nport = 5432\n' >>/etc/dbweir/dbweir.toml
 systemctl reload-or-restart dbweir
 expect "the last release attaches" gate .attached
 old=$(daemon)
 
-dpkg --install --force-confold /test/new.deb
+dpkg --install --force-confold /test/new.deb >/dev/null
 expect "an upgrade keeps the gate" daemon_is_not "$old"
 expect "and runs the new version" status ".version == \"$(dpkg-deb --field /test/new.deb Version)\""
 expect "other services are scheduled as before" \
@@ -56,6 +56,7 @@ load --connect --client=90 --jobs=90 --file=/tmp/long
 expect "a storm is shed" grep 'dbweir: the server is overloaded' /tmp/load
 calm
 old=$(daemon)
+echo "${SECONDS}s: the database restarts"
 systemctl restart postgresql@15-main
 psql -c 'SELECT 1' >/dev/null
 expect "the gate follows a restart of the database" gate '.attached and .shed > 0'
