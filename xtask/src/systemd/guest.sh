@@ -14,7 +14,7 @@ trap finish EXIT
 expect() {
     echo "${SECONDS}s: $1"
     shift
-    for _ in $(seq 120); do
+    for _ in $(seq 60); do
         "$@" >/dev/null 2>&1 && return
         sleep 0.5
     done
@@ -28,11 +28,13 @@ some_yield() { ps -o ni= -C postgres | grep -qvw 0; }
 not() { ! "$@"; }
 
 export PATH=/usr/lib/postgresql/15/bin:$PATH PGHOST=127.0.0.1 PGUSER=postgres PGSSLMODE=disable
-echo 'SELECT count(*) FROM (SELECT generate_series(1, 2000000)) AS it' >/tmp/long
+echo 'SELECT count(*) FROM (SELECT generate_series(1, 300000)) AS it' >/tmp/long
 echo 'SELECT relname FROM pg_class WHERE oid = 1259' >/tmp/short
 load() { pgbench --no-vacuum --time=120 "$@" >>/tmp/load 2>&1 & }
 calm() { pkill pgbench || true; wait; }
 
+# Or this script would get no more of the CPUs than each backend does.
+echo -20 >/proc/self/autogroup
 insmod /test/inet_diag.ko
 insmod /test/tcp_diag.ko
 echo 'host all all 127.0.0.1/32 trust' >/etc/postgresql/15/main/pg_hba.conf
@@ -52,7 +54,7 @@ expect "other services are scheduled as before" \
     not grep -w cpu /sys/fs/cgroup/system.slice/cgroup.subtree_control
 expect "doctor is content" dbweir doctor
 
-load --connect --client=90 --jobs=90 --file=/tmp/long
+load --connect --client=300 --jobs=300 --file=/tmp/long
 expect "a storm is shed" grep 'dbweir: the server is overloaded' /tmp/load
 calm
 old=$(daemon)

@@ -54,7 +54,7 @@ impl Account {
     fn from_options(options: &str) -> Self {
         let mut account = Self { user: "root".into(), password: String::new() };
         let mut is_for_clients = false;
-        for line in options.lines().map(str::trim) {
+        for line in options.trim_start_matches('\u{feff}').lines().map(str::trim) {
             if line.starts_with('[') {
                 is_for_clients = line.starts_with("[client]");
             }
@@ -244,6 +244,7 @@ mod tests {
     fn only_the_clients_group_of_an_option_file_counts() {
         for (options, user, password) in [
             ("", "root", ""),
+            ("\u{feff}[client]\r\nuser=gate\r\n", "gate", ""),
             ("[mysqld]\nuser = mysql\n[client]\npassword=a=b # why\n#user=c", "root", "a=b"),
             ("[client]\n user = 'gate'\npassword = \"a#b\"\n[mysql]\nuser=c", "gate", "a#b"),
         ] {
