@@ -31,7 +31,13 @@ export PATH=/usr/lib/postgresql/15/bin:$PATH PGHOST=127.0.0.1 PGUSER=postgres PG
 echo 'SELECT count(*) FROM (SELECT generate_series(1, 300000)) AS it' >/tmp/long
 echo 'SELECT relname FROM pg_class WHERE oid = 1259' >/tmp/short
 load() { pgbench --no-vacuum --time=120 "$@" >>/tmp/load 2>&1 & }
-calm() { pkill pgbench || true; wait; }
+storm() {
+    for _ in $(seq 300); do
+        timeout 3 psql -c "$(sed s/300000/3000000/ /tmp/long)" >>/tmp/load 2>&1 &
+        sleep 0.2
+    done
+}
+calm() { kill $(jobs -p) 2>/dev/null || true; wait; }
 
 # Or this script would get no more of the CPUs than each backend does.
 echo -20 >/proc/self/autogroup
@@ -54,7 +60,7 @@ expect "other services are scheduled as before" \
     not grep -w cpu /sys/fs/cgroup/system.slice/cgroup.subtree_control
 expect "doctor is content" dbweir doctor
 
-load --connect --client=300 --jobs=300 --file=/tmp/long
+storm &
 expect "a storm is shed" grep 'dbweir: the server is overloaded' /tmp/load
 calm
 old=$(daemon)
@@ -87,7 +93,7 @@ expect "and counted" gate '.statements | .refused + .cancelled > 0'
 calm
 expect "why has a history" test -n "$(dbweir why --json | jq '.episodes[]')"
 
-dpkg --purge dbweir
+dpkg --purge dbweir >/dev/null
 expect "a purge leaves no process" not pgrep 'dbweir|weight-guardian'
 expect "and no file" not ls -d /etc/dbweir/* /var/lib/dbweir
 expect "the database still answers" psql -c 'SELECT 1'
