@@ -65,13 +65,6 @@ impl Layout {
             }
         })
     }
-
-    pub fn parse(&self, sql: &[u8]) -> Statement {
-        match self {
-            Self::Postgres(_) => Statement::read(sql),
-            Self::Mysql(_) => mysql::sql::read(sql),
-        }
-    }
 }
 
 impl Glance<'_> {
@@ -107,6 +100,13 @@ impl Glance<'_> {
         match self.of {
             Of::Postgres(_, glance) => glance.statement(self.pid),
             Of::Mysql(layout, glance) => layout.statement(&glance),
+        }
+    }
+
+    pub fn parse(&self, statement: &[u8]) -> Statement {
+        match self.of {
+            Of::Postgres(..) => Statement::read(statement),
+            Of::Mysql(layout, glance) => layout.parse(&glance, statement),
         }
     }
 

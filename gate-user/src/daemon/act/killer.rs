@@ -28,7 +28,7 @@ use crate::{
         privileges::{self, Urgency},
         table::{SharedStatements, SharedTable, Starts},
     },
-    servers::mysql::{Admin, Glance, Layout, sql},
+    servers::mysql::{Admin, Glance, Layout},
 };
 
 /// The time that a thread is given to read a request. A statement that is to be killed wastes it.
@@ -132,7 +132,7 @@ struct Watched {
 struct Running {
     query_id: u64,
     has_lasted: bool,
-    /// None if it may write.
+    /// None if it is exempt.
     may_kill_from: Option<Nanos>,
 }
 
@@ -254,13 +254,14 @@ impl Worker {
 
     /// None if the statement has changed since the glance.
     fn request(&self, glance: &Glance) -> Option<Request> {
-        let (text, is_alone) = (self.layout.statement(glance)?, self.layout.is_alone(glance));
-        let statement = self.layout.confirms(glance, &text).then(|| sql::read(&text))?;
+        let text = self.layout.statement(glance)?;
+        let statement =
+            self.layout.confirms(glance, &text).then(|| self.layout.parse(glance, &text))?;
         let tagged = statement.tags.iter().map(|&tag| self.table.label(tag).class);
         Some(Request {
             state: 0,
             shape: statement.id,
-            kind: if is_alone { statement.kind } else { Kind::Exempt },
+            kind: statement.kind,
             tagged: tagged.fold(Match::NONE, Match::min),
             application: application_hash(b""),
         })

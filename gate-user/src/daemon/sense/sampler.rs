@@ -264,7 +264,7 @@ impl Sampler {
             glance.confirms(&sql).then_some(())?;
         }
         let mut progress =
-            last.take().unwrap_or_else(|| Progress::of(layout.parse(&sql), fingerprint));
+            last.take().unwrap_or_else(|| Progress::of(glance.parse(&sql), fingerprint));
         if is_new {
             (progress.started, progress.cpu) = (started.unwrap_or(scene.now), Duration::ZERO);
         }

@@ -125,7 +125,9 @@ fn doubt(gate: &GateSnapshot) -> Option<&'static str> {
     } else if !gate.can_refuse_statements() {
         Some("the gate cannot refuse statements now; `dbweir status` says why")
     } else if gate.protocol == "mysql" {
-        Some("on MariaDB only reads are stopped, and one of under 2 ms may finish first")
+        Some(
+            "on MariaDB only plain reads, with no inner SELECT or view, are stopped, and one of under 2 ms may finish first",
+        )
     } else {
         None
     }

@@ -3,11 +3,15 @@
 //! The servers export small functions for their plugins, each of which returns one field of a
 //! session. They are never called. Their code shows where the fields lie.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::{Context, Result, bail, ensure};
-use gate_common::shape::MAX_LENGTH;
+use gate_common::shape::{Kind, MAX_LENGTH, Statement};
 
+use super::{sql, views::Views};
 use crate::{
     activity::Client,
     kernel::{
@@ -74,6 +78,7 @@ pub struct Layout {
     pub server: u32,
     threads: Threads,
     socket: u64,
+    views: Arc<Mutex<Views>>,
     /// Among a thread's variables.
     session: i64,
     // In a session.
@@ -143,6 +148,8 @@ impl Layout {
             server,
             threads: Threads::of(server).context("the server's threads are not glibc's")?,
             socket: symbols.get(SOCKET)?.address,
+            // The server works in its data directory.
+            views: Arc::new(Views::new(format!("/proc/{server}/cwd").into()).into()),
             session: match symbols.get(names.session)?.thread_offset {
                 Some(offset) => offset,
                 None => field_of(names.session, Base::Thread)?.offset,
@@ -235,9 +242,25 @@ impl Layout {
             && self.glance_at(glance.session) == Some(*glance)
     }
 
+    /// It is a [`Kind::Read`] only if a kill can do it no harm, and otherwise exempt.
+    pub fn parse(&self, glance: &Glance, text: &[u8]) -> Statement {
+        let statement = sql::read(text);
+        let is_killable = statement.kind == Kind::Read
+            && self.query_id.is_some()
+            && self.is_alone(glance)
+            && self.client(glance).is_some_and(|client| {
+                let (usual, mut views) = (client.database.as_bytes(), self.views.lock().unwrap());
+                !sql::names(text)
+                    .iter()
+                    .any(|(schema, name)| views.may_have(schema.unwrap_or(usual), name))
+            })
+            && self.glance_at(glance.session) == Some(*glance);
+        Statement { kind: if is_killable { Kind::Read } else { Kind::Exempt }, ..statement }
+    }
+
     /// Whether the statement is all that its request asked for. The server runs a request of several
     /// piece by piece, and leaves each piece where it lies.
-    pub fn is_alone(&self, glance: &Glance) -> bool {
+    fn is_alone(&self, glance: &Glance) -> bool {
         let start = glance.query.wrapping_sub(LOOK_BEHIND as u64);
         let before = memory::bytes(self.server, start, LOOK_BEHIND).unwrap_or_default();
         !glance.is_in_routine

@@ -3,7 +3,8 @@
 mod admin;
 mod gauge;
 mod memory;
-pub mod sql;
+mod sql;
+mod views;
 
 use gate_common::task::Serves;
 

@@ -11,11 +11,14 @@ use lab::{
     wire::tls::Version,
 };
 
-use crate::support::{assert_all_answered, ms};
+use crate::support::{assert_all_answered, complaint, ms};
 
 const KILLED: &str = "ERROR 1317: #70100Query execution was interrupted";
 const SETTING: &str = "refuse = \"statements\"";
 const TABLE: &str = "CREATE TABLE entries (entry int)";
+
+const NO_ROW: &str =
+    "SELECT 1 AS n WHERE NOT EXISTS (SELECT * FROM seq_1_to_200000 WHERE seq + 1 = 200000)";
 
 fn gate_with(lab: &Lab, settings: &str) -> Result<Gate> {
     lab.gate_with(&GateOptions { settings: settings.into(), ..GateOptions::default() })
@@ -97,6 +100,7 @@ fn a_block_spares_whatever_may_write_and_never_makes_an_answer_wrong() -> Result
     let insert = "INSERT INTO entries VALUES (1)";
     for sql in [
         format!("{TABLE} ENGINE = MyISAM"),
+        format!("CREATE VIEW no_row AS {NO_ROW}"),
         format!("CREATE PROCEDURE p() BEGIN {insert}; {read}; {insert}; END"),
         format!("CREATE FUNCTION f() RETURNS int DETERMINISTIC BEGIN {insert}; RETURN 0; END"),
     ] {
@@ -108,23 +112,30 @@ fn a_block_spares_whatever_may_write_and_never_makes_an_answer_wrong() -> Result
     // With another delimiter, the client sends several statements as one request.
     let script = format!(
         "CALL p()//SELECT f() + ({read})//{insert}; {read}; {insert}; {read}//{read}; {insert}//\
-         INSERT INTO entries {read}//{read} FOR UPDATE//SELECT BENCHMARK(1, ({read}))//"
+         INSERT INTO entries {read}//{read} FOR UPDATE//SELECT BENCHMARK(1, ({read}))//SELECT * FROM ({read}) AS derived//"
     );
     let mut client = lab.mariadb_tool("mariadb");
     client.args(["--database=lab", "--delimiter=//", "--execute", &script]).run()?;
 
-    let numbers = "seq_1_to_200000";
+    let numbers = "seq_1_to_20000000";
     for sql in [
-        format!("SELECT 1 + (SELECT sum(seq % 7) FROM {numbers})"),
-        format!("SELECT 1 WHERE NOT EXISTS (SELECT * FROM {numbers} WHERE seq + 1 = 200000)"),
         format!("SELECT seq FROM {numbers} ORDER BY md5(seq) LIMIT 1"),
-        format!("SELECT count(*) FROM (SELECT seq % 999 FROM {numbers} GROUP BY 1) AS d"),
-        format!("SELECT count(DISTINCT seq % 999) FROM {numbers} UNION SELECT 1"),
+        format!("SELECT seq % 999, count(*) FROM {numbers} GROUP BY 1"),
+        format!("SELECT count(DISTINCT seq % 999) FROM {numbers} JOIN entries"),
         format!("SELECT sum(seq) OVER (ORDER BY seq) FROM {numbers} ORDER BY 1 DESC LIMIT 1"),
-        "SELECT sleep(60)".into(),
     ] {
         assert_eq!(answer(&mut session, &sql)?, None, "{sql}");
     }
+
+    // Killed, these would now and then have a row.
+    for sql in [NO_ROW, "SELECT * FROM no_row", "SELECT * FROM lab.`no_row`"] {
+        (0..5).try_for_each(|_| session.ask(sql).map(|rows| assert_eq!(rows, [""; 0], "{sql}")))?;
+    }
+
+    let mut local = lab.mariadb_tool("mariadb");
+    local.args(["--host=localhost", "--protocol=socket", "--execute", &lab.cpu_query(HANG)]);
+    local.arg(format!("--socket={}", lab.dir().join("mariadb/socket").display()));
+    assert!(complaint(&mut local)?.contains("ERROR 1317 (70100)"));
 
     // Without the daemon, nothing is stopped.
     gate.daemon.signal(Signal::SIGKILL)?;
