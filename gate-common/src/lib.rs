@@ -7,6 +7,7 @@
 pub mod abi;
 pub mod admit;
 pub mod backend;
+pub mod commands;
 pub mod conn;
 #[cfg(test)]
 mod fuzz;

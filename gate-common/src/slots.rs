@@ -10,7 +10,7 @@ pub enum Lane {
     #[default]
     Newcomers,
     Requests,
-    /// Requests of elastic classes. Each comes by the daemon, which keeps their bucket.
+    /// Requests of elastic classes, and Redis's slow commands. Each comes by the daemon.
     Elastic,
 }
 

@@ -7,6 +7,7 @@ use gate_common::{
 };
 
 use crate::{
+    commands,
     env::{Kernel, announce_if_replica, sender, wake_daemon},
     origin,
     socket::{PASS, Skb, Socket},
@@ -32,7 +33,10 @@ fn observe(ctx: &SkBuffContext) -> Option<()> {
         return None;
     }
     let (payload, sender) = (Payload::of(&skb, &segment), sender());
-    let known = socket.conn();
+    let mut known = socket.conn();
+    if known.as_mut().is_some_and(|conn| commands::answer(&kernel, conn, &skb, &segment)) {
+        wake_daemon();
+    }
     let (mut reader, writer) = match &known {
         Some(conn) if conn.is_new(&segment) => (conn.reader, conn.writer(sender)),
         Some(_) => return None,

@@ -14,6 +14,7 @@ use gate_common::{
 
 use crate::{
     callers::{self, Call},
+    commands,
     env::{Kernel, announce_if_replica, announce_if_stream_ends, wake_daemon},
     maps::HANDSHAKES,
     origin,
@@ -104,7 +105,11 @@ fn request(socket: Socket, skb: &Skb, segment: &Segment) -> Option<i32> {
         return None;
     }
     conn.follow_classes(kernel.table(), |was| origin::again(skb, segment, was, kernel.table()));
-    let action = conn.receive(segment, skb, &kernel);
+    let takes_turns = commands::ask(&kernel, socket, conn, skb, segment);
+    let action = match conn.receive(segment, skb, &kernel) {
+        Action::Pass if takes_turns => conn.hold_command(segment, &kernel),
+        action => action,
+    };
     announce_if_replica(conn, &kernel);
     if matches!(action, Action::Pass | Action::Drop) {
         return (action == Action::Drop).then_some(DROP);

@@ -8,6 +8,7 @@ mod accept;
 mod callers;
 mod cancel;
 mod close;
+mod commands;
 mod egress;
 mod env;
 mod ingress;

@@ -30,6 +30,8 @@ pub enum State {
     Yielding,
     /// Asleep: for a lock, a disk, a timer or its client.
     Waiting,
+    /// One of Redis's commands, which has come and gone since the last tick.
+    Done,
 }
 
 /// One statement that was in progress at a tick.
@@ -79,6 +81,8 @@ pub struct Activity {
     pub probing: bool,
     /// The server does not tell what its clients call themselves.
     pub lacks_applications: bool,
+    /// The time that requests waited for a single thread, which no run queue shows.
+    pub queued: Duration,
     /// Why statements cannot be seen.
     pub unreadable: Option<String>,
     /// Why statements cannot be refused.

@@ -90,12 +90,12 @@ pub struct GateSnapshot {
 impl GateSnapshot {
     pub fn sees_statements(&self) -> bool {
         self.attached
-            && ["postgres", "mysql"].contains(&&*self.protocol)
+            && ["postgres", "mysql", "redis"].contains(&&*self.protocol)
             && self.statements.unreadable.is_none()
     }
 
     pub fn can_refuse_statements(&self) -> bool {
-        self.sees_statements() && self.statements.unrefusable.is_none()
+        self.sees_statements() && self.protocol != "redis" && self.statements.unrefusable.is_none()
     }
 
     /// A gate that is not running.

@@ -20,7 +20,7 @@ use crate::network::Host;
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
-pub(crate) struct Cpus {
+pub struct Cpus {
     pub server: usize,
     pub client: usize,
 }

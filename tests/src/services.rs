@@ -90,7 +90,7 @@ impl Service {
         self.kind.spin((cost.as_secs_f64() * self.turns_per_second) as u64)
     }
 
-    pub(crate) fn pid(&self) -> u32 {
+    pub fn pid(&self) -> u32 {
         self.process.id()
     }
 
@@ -199,6 +199,12 @@ fn destination(lab: &Lab, kind: Kind) -> Destination {
 }
 
 impl Lab {
+    /// Gives Redis so many keys, from `key:1` on.
+    pub fn fill_redis(&self, keys: u32) -> Result<()> {
+        let script = format!("for n = 1, {keys} do redis.call(\"SET\", \"key:\" .. n, n) end");
+        self.ask(&format!("EVAL '{script}' 0")).map(drop)
+    }
+
     /// One of Redis's client programs, set to reach it from the clients' host.
     pub fn redis_tool(&self, name: &str) -> Command {
         let mut command = self.client_program(name);

@@ -4,6 +4,7 @@
 //! a request is therefore decided by compare-and-swap, and slots are accounted for by the table.
 //! Any other race costs one misjudged request.
 
+mod command;
 mod reply;
 mod request;
 #[cfg(test)]
@@ -13,6 +14,7 @@ pub use self::request::Action;
 use crate::{
     admit::Env,
     backend::Backend,
+    commands::Dialogue,
     origin::{ClassId, Origin},
     record::{Awaits, MIN_PATIENCE, RecordId, State},
     segment::{Segment, Seq},
@@ -72,6 +74,8 @@ pub struct Conn {
     settled: bool,
     /// Closed, or settled in a protocol that tells nothing more. Its segments are only counted.
     opaque: bool,
+    /// One of Redis's commands waits for its turn, or is having it.
+    has_turn: bool,
     /// Its transactions since one went through the line.
     run: u8,
     /// The table's, when its class was last looked up.
@@ -87,6 +91,7 @@ pub struct Conn {
     idle_since: Nanos,
     /// When it is next due to be announced as a replica's. Zero if it is not one.
     announce_at: Nanos,
+    pub dialogue: Dialogue,
 }
 
 const _: () = assert!(8 + core::mem::offset_of!(Conn, record) == 64);

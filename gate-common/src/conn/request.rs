@@ -59,15 +59,16 @@ impl Conn {
         packet: &(impl Packet + ?Sized),
         env: &impl Env,
     ) -> Action {
-        if self.opaque {
-            env.stats().requests.add(1);
-            return Action::Pass;
-        }
         let table = env.table();
-        if let Some(entry) = self.entry(table)
+        if (!self.opaque || self.has_turn)
+            && let Some(entry) = self.entry(table)
             && matches!(entry.state(), State::Waiting | State::Granted)
         {
             return self.receive_while_parked(&entry, segment, packet, env);
+        }
+        if self.opaque {
+            env.stats().requests.add(1);
+            return Action::Pass;
         }
 
         let turn = self.turn.get();

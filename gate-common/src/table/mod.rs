@@ -5,6 +5,7 @@
 //! count may be high for an instant, but it is never low and it cannot drift.
 
 use crate::{
+    commands::Commands,
     headroom::Watermark,
     origin::{CLASSES, ClassId, Match, Treatment},
     record::{Record, RecordId, State, Tag},
@@ -83,6 +84,7 @@ pub struct Table {
     records: [Record; RECORDS],
     stats: [Stats; STATS_ROWS],
     tasks: Tasks,
+    commands: Commands,
 }
 
 /// A record as it was when somebody looked. Changes through it fail if it has changed since.
@@ -194,6 +196,10 @@ impl Table {
 
     pub fn tasks(&self) -> &Tasks {
         &self.tasks
+    }
+
+    pub fn commands(&self) -> &Commands {
+        &self.commands
     }
 
     pub fn set_protocol(&self, protocol: Protocol) {

@@ -22,6 +22,7 @@ mod signal;
 #[cfg(test)]
 pub(crate) mod tests;
 mod trial;
+pub mod turns;
 mod yielding;
 
 use std::time::Duration;

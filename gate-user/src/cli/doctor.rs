@@ -117,6 +117,11 @@ fn kernel(findings: &mut Findings) {
             "scheduler tracepoints",
             "the slower schedstat will serve",
         );
+        findings.attempt(
+            hooks.load_read_tracing(),
+            "the tracepoint on TCP's reads",
+            "Redis's commands cannot be followed",
+        );
         findings.attempt(hooks.load_probes(), "uprobes", "the server cannot be probed");
         findings.want(
             maps.time_wait.is_none(),

@@ -14,6 +14,7 @@ use gate_common::{
     slots::Lane,
     stats::FailOpen,
     table::STALE_AFTER,
+    time::Nanos,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
 
@@ -37,7 +38,7 @@ use super::{
     state::{GateState, Report},
 };
 use crate::{
-    admission::{self, Gate, Valve, Verdict, Waiter},
+    admission::{self, Gate, Valve, Verdict, Waiter, turns},
     kernel::{
         clock::Now,
         privileges::{self, Urgency},
@@ -329,6 +330,11 @@ impl Granter {
     fn advance(&mut self, lane: Lane, now: Now) -> bool {
         if lane == Lane::Elastic && !self.gate.queue(lane).is_empty() {
             self.gate.charge_elastic(self.counters.elastic_cpu(&self.state.table), now.instant);
+            let gap = self.gap_between_turns(now);
+            if !gap.is_zero() {
+                self.next_round = self.next_round.min(now.instant + gap);
+                return true;
+            }
         }
         for _ in 0..BATCH {
             let holders = self.state.table.slots(lane).count().holders;
@@ -356,6 +362,14 @@ impl Granter {
         let refuses = self.headroom.refuses(address, class, now.instant);
         entry.record.for_headroom.set(refuses.into());
         refuses
+    }
+
+    /// How much longer Redis's next slow command must wait. For other servers it is zero.
+    fn gap_between_turns(&self, now: Now) -> Duration {
+        let it = self.state.table.commands();
+        let [since_end, since_other] =
+            [&it.turn_ended, &it.other_asked].map(|at| now.since(Nanos(at.get())));
+        turns::gap_left(Duration::from_nanos(it.turn_nanos.get()), since_end, since_other)
     }
 
     fn follow_with_cancels(&mut self, now: Now) {

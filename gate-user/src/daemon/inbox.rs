@@ -21,7 +21,7 @@ impl Inbox {
         let usage = load.usage().min(1.0);
         self.ticks += 1;
         self.usage += usage;
-        self.stretch += usage * load.stretch();
+        self.stretch += usage * Load { waited: load.waited + activity.queued, ..*load }.stretch();
         self.sightings.record(activity);
         self.shed_statements |= activity.shedding;
     }

@@ -2,6 +2,7 @@
 
 mod act;
 mod classes;
+mod commands;
 mod gate;
 mod grant;
 mod inbox;

@@ -131,6 +131,7 @@ impl Statements {
             shedding: self.enforcer.is_shedding,
             probing: is_probing,
             lacks_applications: server.protocol != Protocol::Postgres,
+            queued: Default::default(),
             unreadable: None,
             unrefusable: server.unrefusable.clone().or_else(|| server.killer.as_ref()?.trouble()),
         }

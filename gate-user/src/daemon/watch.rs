@@ -17,6 +17,7 @@ use tracing::{info, warn};
 use super::{
     act::{probe::Probe, quotas::Elastic, refuser::RefuserHandle, tagger::Tagger},
     classes::Classes,
+    commands::Commands,
     mailbox::Mailbox,
     sense::{
         census::{Census, Roster},
@@ -75,6 +76,8 @@ struct Attachment {
     server: Server,
     meter: LoadMeter,
     probe: Probe,
+    /// Of Redis, and the link by which they are followed; or why they cannot be.
+    commands: Option<Result<(Commands, Links)>>,
     may_yield: bool,
     cancels_work: bool,
     is_one_group: bool,
@@ -139,7 +142,12 @@ impl Watcher {
             }
         }
         let throttles = self.state.throttles.lock().unwrap().clone();
-        let activity = self.parts.statements.tick(&roster, &load, &throttles, now);
+        let mut activity = self.parts.statements.tick(&roster, &load, &throttles, now);
+        match self.attachment.as_mut().and_then(|at| at.commands.as_mut()) {
+            Some(Ok((commands, _))) => activity = commands.tick(table, &load, now),
+            Some(Err(error)) => activity.unreadable = Some(format!("{error:#}")),
+            None => {}
+        }
         self.state.statements.lock().unwrap().record(&activity);
         self.state.inbox.lock().unwrap().record(&load, &activity);
         let sleepers = activity.samples.iter().filter(|it| it.state == State::Waiting).count();
@@ -174,6 +182,11 @@ impl Watcher {
         }
         self.state.cannot_yield.lock().unwrap().clone_from(&trouble);
         Ok(trouble.is_none())
+    }
+
+    fn follow_commands(&mut self, thread: u32) -> Result<(Commands, Links)> {
+        ensure!(self.sees_tasks(), "the scheduler is not traced from the host");
+        Ok((Commands::new(&self.state.table, thread), self.parts.hooks.trace_reads()?))
     }
 
     fn reconfigure(&mut self) {
@@ -274,6 +287,8 @@ impl Watcher {
             server.pid as u32,
             self.sees_tasks(),
         );
+        let is_redis = self.state.table.protocol() == Protocol::Redis;
+        let commands = is_redis.then(|| self.follow_commands(server.pid as u32));
         self.state.table.answered();
         *self.state.new_server.lock().unwrap() = Some(server.clone());
         self.state.survey_thread.wake();
@@ -300,6 +315,7 @@ impl Watcher {
             server,
             meter,
             probe,
+            commands,
             may_yield,
             cancels_work,
             is_one_group,

@@ -39,6 +39,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ga
 
 const TRACEPOINTS: [&str; 4] =
     ["sched_switch", "sched_wakeup", "sched_wakeup_new", "signal_generate"];
+/// It fires at each read of a TCP socket, so only a gate for Redis attaches it.
+const READS: &str = "tcp_rcv_space_adjust";
 /// The programs of a cgroup, and their hooks. Those that take slots come after those that free them.
 pub const CGROUP_HOOKS: [(&str, sys::bpf_attach_type); 6] = [
     ("close", sys::BPF_CGROUP_INET_SOCK_RELEASE),
@@ -144,10 +146,21 @@ impl Hooks {
 
     /// Fails where tracing is not allowed.
     pub fn load_tracing(&mut self) -> Result<()> {
+        self.load_tracepoints(&TRACEPOINTS)
+    }
+
+    pub fn load_read_tracing(&mut self) -> Result<()> {
+        self.load_tracepoints(&[READS])
+    }
+
+    /// Those that are loaded already are left as they are.
+    fn load_tracepoints(&mut self, names: &[&str]) -> Result<()> {
         let btf = Btf::from_sys_fs()?;
-        for name in TRACEPOINTS {
+        for name in names {
             let program: &mut BtfTracePoint = self.program(name)?.try_into()?;
-            program.load(name, &btf).map_err(|error| refused(name, error))?;
+            if program.fd().is_err() {
+                program.load(name, &btf).map_err(|error| refused(name, error))?;
+            }
         }
         Ok(())
     }
@@ -167,6 +180,14 @@ impl Hooks {
         for name in TRACEPOINTS {
             attach!(links, self.program(name)?, BtfTracePoint);
         }
+        Ok(links)
+    }
+
+    /// Starts following which connection's command a server is running.
+    pub fn trace_reads(&mut self) -> Result<Links> {
+        self.load_read_tracing()?;
+        let mut links = Links::default();
+        attach!(links, self.program(READS)?, BtfTracePoint);
         Ok(links)
     }
 

@@ -3,6 +3,7 @@
 mod layout;
 pub mod mysql;
 pub mod postgres;
+pub mod redis;
 
 use anyhow::Result;
 use gate_common::{task::Serves, wire::Protocol};
@@ -94,9 +95,6 @@ const PLAIN: Kind = Kind {
     why_asleep: |_| Sleep::Lock,
 };
 
-const REDIS: Kind =
-    Kind { names: &["redis-server", "valkey-server"], single_threaded: true, ..PLAIN };
-
 const HTTP: Kind = Kind {
     names: &["nginx", "apache2", "httpd", "lighttpd", "caddy", "gunicorn", "uvicorn"],
     ..PLAIN
@@ -107,7 +105,7 @@ impl Kind {
         match protocol {
             Protocol::Postgres => &postgres::KIND,
             Protocol::Mysql => &mysql::KIND,
-            Protocol::Redis => &REDIS,
+            Protocol::Redis => &redis::KIND,
             Protocol::Http => &HTTP,
             Protocol::Tcp => &PLAIN,
         }

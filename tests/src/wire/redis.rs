@@ -1,4 +1,4 @@
-//! A client's side of Redis's protocol. Commands are sent inline, as one types them.
+//! A client's side of Redis's protocol. A command with quotes is sent inline, as one types it.
 
 use std::io;
 
@@ -13,7 +13,7 @@ const TOO_MANY: &str = "ERR max number of clients reached";
 
 /// Returns the values of the reply, with arrays flattened and nulls left out.
 pub async fn ask(stream: &mut BufReader<TcpStream>, command: &str) -> io::Result<Vec<String>> {
-    stream.write_all(format!("{command}\r\n").as_bytes()).await?;
+    stream.write_all(encode(command).as_bytes()).await?;
     let (mut values, mut expected) = (Vec::new(), 1_u64);
     while expected > 0 {
         expected -= 1;
@@ -35,6 +35,15 @@ pub async fn ask(stream: &mut BufReader<TcpStream>, command: &str) -> io::Result
         }
     }
     Ok(values)
+}
+
+fn encode(command: &str) -> String {
+    if command.contains('\'') {
+        return format!("{command}\r\n");
+    }
+    let words =
+        Vec::from_iter(command.split(' ').map(|word| format!("${}\r\n{word}\r\n", word.len())));
+    format!("*{}\r\n{}", words.len(), words.concat())
 }
 
 fn length(digits: &str) -> io::Result<u64> {

@@ -30,6 +30,10 @@ pub fn cases() -> Vec<Case> {
         Case::new("redis-storm", storm).on([Redis]),
         Case::new("redis-unpipelined", |bench| redis::measure(bench, 1)).on([Redis]),
         Case::new("redis-pipeline-16", |bench| redis::measure(bench, 16)).on([Redis]),
+        Case::new("redis-keys-beside-gets", redis::keys_beside_gets).on([Redis]),
+        Case::new("redis-keys-alone", redis::keys_alone).on([Redis]),
+        Case::new("redis-healthy-snapshots", redis::healthy_with_snapshots).on([Redis]),
+        Case::new("redis-healthy-io-threads", redis::healthy_with_io_threads).on([Redis]),
         Case::new("http-storm", storm).on([Http]),
         Case::new("two-gates", two_gates).on([Mariadb, Redis]),
     ]);

@@ -86,6 +86,7 @@ impl Sightings {
                 State::Running => usage.running += 1.0,
                 State::Yielding => usage.yielding += 1.0,
                 State::Waiting => usage.waiting += 1.0,
+                State::Done => {}
             }
             self.texts.entry(sample.shape.id).or_insert_with(|| sample.shape.text.clone());
         }
@@ -103,7 +104,7 @@ impl Sightings {
         for ((client, shape), &seen) in &self.pairs {
             let mut keys = Vec::from_iter(shape.map(Target::Shape));
             if let Some(client) = client {
-                keys.push(Target::User(client.user.clone()));
+                keys.extend((!client.user.is_empty()).then(|| Target::User(client.user.clone())));
                 let application = Target::Application(client.application.clone());
                 keys.extend((!self.lacks_applications).then_some(application));
                 keys.extend(client.address.map(address_key));
