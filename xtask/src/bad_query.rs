@@ -50,19 +50,7 @@ pub struct Running {
     pub others: RunningLoad,
 }
 
-/// For whichever server the lab has.
-pub fn drop_index(lab: &Lab) -> String {
-    if lab.services.is_empty() { DROP_INDEX.into() } else { format!("{DROP_INDEX} ON orders") }
-}
-
 pub fn create_table(lab: &Lab) -> Result<()> {
-    if !lab.services.is_empty() {
-        // InnoDB scans at a quarter of the speed.
-        let rows =
-            format!("SELECT seq AS customer, seq % 97 AS total FROM seq_1_to_{}", ORDERS / 4);
-        lab.ask(&format!("CREATE TABLE orders AS {rows}"))?;
-        return lab.ask(CREATE_INDEX).map(drop);
-    }
     lab.ask(&format!(
         "CREATE TABLE orders AS SELECT n AS customer, n % 97 AS total FROM generate_series(1, {ORDERS}) n"
     ))?;
@@ -98,7 +86,7 @@ impl BadQuery {
 
     /// Starts the application, on a pool of its own.
     pub fn start(self, lab: &Lab, span: Duration) -> Result<Running> {
-        let pool = Connections::pool(&lab.clients, lab.destination(), POOL)?;
+        let pool = Connections::pool(&lab.clients, lab.target(), POOL)?;
         let start = |per_second, kind, seed| {
             let arrivals = Arrivals::Poisson { per_second, span, seed };
             let requests = Requests::new(arrivals, [kind], DEADLINE);

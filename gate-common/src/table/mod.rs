@@ -72,7 +72,6 @@ pub struct Table {
     small_only_until: Word,
     pacing: Word,
     yielding: Word,
-    announces_starts: Word,
     /// Changes whenever the classes do.
     class_epoch: Word,
     classes: [Word; CLASSES],
@@ -179,15 +178,6 @@ impl Table {
 
     pub fn is_yielding(&self) -> bool {
         self.yielding.get() != 0
-    }
-
-    /// Asks to be woken whenever a task begins on a request.
-    pub fn announce_starts(&self, wanted: bool) {
-        self.announces_starts.set(wanted.into());
-    }
-
-    pub fn announces_starts(&self) -> bool {
-        self.announces_starts.get() != 0
     }
 
     pub fn watermark(&self) -> &Watermark {

@@ -11,8 +11,7 @@ use iced_x86::{
 /// Where a function finds its structure.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Base {
-    FirstArgument,
-    SecondArgument,
+    Argument,
     /// The thread's own variables.
     Thread,
 }
@@ -32,8 +31,7 @@ const MAX_SPREAD: i64 = 8;
 pub fn field(code: &[u8], base: Base) -> Option<Field> {
     // Each register that holds the structure's address, or with true, the field's value.
     let mut known = match base {
-        Base::FirstArgument => vec![(Register::RDI, false)],
-        Base::SecondArgument => vec![(Register::RSI, false)],
+        Base::Argument => vec![(Register::RDI, false)],
         Base::Thread => Vec::new(),
     };
     let (mut offsets, mut inner, mut factory) = (Vec::new(), None, InstructionInfoFactory::new());
@@ -83,7 +81,7 @@ mod tests {
     const RDX_FROM_RDI_64: &[u8] = &[0x48, 0x8b, 0x57, 64];
     const RAX_FROM_RAX_8: &[u8] = &[0x48, 0x8b, 0x40, 8];
     const RAX_FROM_RAX_MINUS_8: &[u8] = &[0x48, 0x8b, 0x40, 0xf8];
-    const RAX_IS_RSI: &[u8] = &[0x48, 0x89, 0xf0];
+    const RAX_IS_RDI: &[u8] = &[0x48, 0x89, 0xf8];
     const RAX_IS_THREAD: &[u8] = &[0x64, 0x48, 0x8b, 0x04, 0x25, 0, 0, 0, 0];
     const RAX_FROM_THREAD_MINUS_8: &[u8] = &[0x64, 0x48, 0x8b, 0x04, 0x25, 0xf8, 0xff, 0xff, 0xff];
     const CLEAR_EDI: &[u8] = &[0x31, 0xff];
@@ -91,10 +89,10 @@ mod tests {
     #[test]
     fn a_field_is_followed_through_registers() {
         for (code, base, offset, inner) in [
-            (&[RAX_FROM_RDI_16, RET, RDX_FROM_RDI_64][..], FirstArgument, 16, None),
-            (&[RDX_FROM_RDI_24, RAX_FROM_RDI_16], FirstArgument, 16, None),
-            (&[RAX_FROM_RDI_16, RAX_FROM_RAX_8], FirstArgument, 16, Some(8)),
-            (&[RAX_IS_RSI, RDX_FROM_RDI_64, RAX_FROM_RAX_8, CALL], SecondArgument, 8, None),
+            (&[RAX_FROM_RDI_16, RET, RDX_FROM_RDI_64][..], Argument, 16, None),
+            (&[RDX_FROM_RDI_24, RAX_FROM_RDI_16], Argument, 16, None),
+            (&[RAX_FROM_RDI_16, RAX_FROM_RAX_8], Argument, 16, Some(8)),
+            (&[RAX_IS_RDI, CLEAR_EDI, RAX_FROM_RAX_8, CALL], Argument, 8, None),
             (&[RAX_IS_THREAD, RAX_FROM_RAX_MINUS_8], Thread, -8, None),
             (&[RAX_FROM_THREAD_MINUS_8], Thread, -8, None),
         ] {
@@ -110,7 +108,7 @@ mod tests {
             &[CALL, RAX_FROM_RDI_16],
             &[&RAX_FROM_RDI_16[..3]],
         ] {
-            assert_eq!(field(&code.concat(), FirstArgument), None, "{code:x?}");
+            assert_eq!(field(&code.concat(), Argument), None, "{code:x?}");
         }
     }
 }

@@ -202,8 +202,7 @@ fn survivable(error: &io::Error) -> bool {
 }
 
 fn outcome(error: io::Error) -> Outcome {
-    let cancelled = ServerError::inside(&error).is_some_and(ServerError::is_cancel)
-        || mysql::ServerError::inside(&error).is_some_and(mysql::ServerError::is_kill);
+    let cancelled = ServerError::inside(&error).is_some_and(ServerError::is_cancel);
     if cancelled || Refusal::inside(&error).is_some() {
         Outcome::Refused(error.to_string())
     } else if survivable(&error) {

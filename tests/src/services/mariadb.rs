@@ -50,7 +50,7 @@ fn settings() -> Vec<String> {
     settings.split_whitespace().map(String::from).chain(base).collect()
 }
 
-/// One row of `0`. MariaDB answers a kill of `BENCHMARK` with that too, so there it is a scan.
+/// One row of `0`.
 pub(super) fn spin(turns: u64) -> String {
     match chosen(Kind::Mariadb) {
         Some(_) => format!("SELECT BENCHMARK({turns}, RAND())"),

@@ -1,6 +1,5 @@
 //! Servers other than PostgreSQL, and several of them behind one daemon.
 
-mod kills;
 mod mariadb;
 mod redis;
 mod refusals;

@@ -125,7 +125,6 @@ impl Enforcer {
         let pid = it.sample.pid;
         let Some(backend) = scene.table.backends.get(pid.into()) else { return };
         backend.order_cancel(ticket);
-        // MariaDB's orders are taken by the daemon's own thread.
         if let Layout::Postgres(layout) = layout {
             task::poke(pid, || layout.glance(pid).is_some_and(|glance| glance.born == it.born));
         }
