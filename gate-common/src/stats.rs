@@ -1,6 +1,6 @@
 //! Counters that the kernel side keeps per CPU, and the daemon adds up.
 
-use crate::{origin::CLASSES, slots::Lane, time::Nanos, word::Word};
+use crate::{origin::CLASSES, slots::Lane, task::Stall, time::Nanos, word::Word};
 
 /// Why something that should have waited was let through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,9 @@ pub fn opaque<T: Copy>(value: T) -> T {
     unsafe { core::ptr::read_volatile(&value) }
 }
 
+/// No more of a stall lies in the daemon's tick that it ends in.
+const MAX_STALL: Nanos = Nanos::millis(100);
+
 /// Holds that ended because the work was done.
 #[repr(C)]
 pub struct Holds {
@@ -116,6 +119,12 @@ pub struct Stats {
     pub neighbour_nanos: Word,
     /// When an outsider took this CPU from the database, if one has it now.
     pub displaced_at: Word,
+    /// Waits for a disk that have ended, of any of the database's tasks, and their time.
+    pub disk_waits: Word,
+    pub disk_nanos: Word,
+    /// The time that clients' backends were held up by a disk, and by anything else.
+    pub stalled_on_disk: Word,
+    pub stalled_otherwise: Word,
     pub longest_hold: Word,
     pub hold: Histogram,
     pub sched_latency: Histogram,
@@ -125,6 +134,18 @@ pub struct Stats {
 impl Stats {
     pub fn failed_open(&self, reason: FailOpen) {
         self.fail_open[reason as usize].add(1);
+    }
+
+    /// A task has woken from a stall.
+    pub fn stalled(&self, stall: Stall, time: Nanos, serves_client: bool) {
+        let counted = if serves_client { time.min(MAX_STALL).0 } else { 0 };
+        if stall == Stall::Disk {
+            self.disk_waits.add(1);
+            self.disk_nanos.add(time.0);
+            self.stalled_on_disk.add(counted);
+        } else {
+            self.stalled_otherwise.add(counted);
+        }
     }
 
     pub(crate) fn finished(&self, lane: Lane) -> &Holds {

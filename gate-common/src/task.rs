@@ -30,6 +30,15 @@ pub enum Pause {
     Sleep,
 }
 
+/// Why a task that has work to do is asleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    /// Uninterruptibly, which as a rule is for a disk.
+    Disk,
+    /// In the middle of a statement: for a lock, a timer, or another task's read.
+    Other,
+}
+
 /// Whom a task has been seen to answer on the gated port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Serves {
@@ -67,6 +76,10 @@ pub struct Task {
 
 const _: () = assert!(size_of::<Task>() == 128, "two cache lines");
 
+/// Two ways of being asleep, which follow the numbers of [`Activity`].
+const ON_DISK: u64 = 3;
+const IN_STATEMENT: u64 = 4;
+
 const LONG: u64 = 1;
 const UNANSWERED: u64 = 2;
 const ABANDONED: u64 = 4;
@@ -80,10 +93,20 @@ impl Task {
 
     pub fn activity(&self) -> Activity {
         match self.activity.get() {
-            0 => Activity::Asleep,
             1 => Activity::Ready,
-            _ => Activity::Running,
+            2 => Activity::Running,
+            _ => Activity::Asleep,
         }
+    }
+
+    /// What holds it up, and for how long it has, if it is asleep with work to do.
+    pub fn stall(&self, now: Nanos) -> Option<(Stall, Nanos)> {
+        let stall = match self.activity.get() {
+            ON_DISK => Stall::Disk,
+            IN_STATEMENT => Stall::Other,
+            _ => return None,
+        };
+        Some((stall, now.since(Nanos(self.since.get()))))
     }
 
     /// How long it has been doing `activity`, if that is what it does.
@@ -215,8 +238,11 @@ impl Task {
             if why == Pause::Preempted { Activity::Ready } else { Activity::Asleep },
             now,
         );
-        if why == Pause::Sleep && !self.is_unanswered() {
-            return self.end_statement();
+        match why {
+            Pause::Sleep if !self.is_unanswered() => return self.end_statement(),
+            Pause::Sleep => self.activity.set(IN_STATEMENT),
+            Pause::Disk => self.activity.set(ON_DISK),
+            Pause::Preempted => {}
         }
         let turns_long = !self.is_long() && self.has_had_quantum();
         if turns_long {

@@ -10,7 +10,7 @@ use aya_ebpf::{
 };
 use gate_common::{
     admit::Env,
-    task::{Activity, Pause},
+    task::{Activity, Pause, Serves},
     time::Nanos,
 };
 
@@ -86,7 +86,11 @@ pub fn sched_wakeup(ctx: BtfTracePointContext) -> i32 {
     if let Some(kernel) = Kernel::get()
         && let Some(task) = kernel.table().tasks().get(pid)
     {
-        task.wake(kernel.now());
+        let now = kernel.now();
+        if let Some((stall, time)) = task.stall(now) {
+            kernel.stats().stalled(stall, time, task.serves() == Serves::Client);
+        }
+        task.wake(now);
         kernel.table().tasks().stir(pid);
     }
     0

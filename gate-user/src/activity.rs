@@ -28,7 +28,9 @@ pub enum State {
     Running,
     /// The same, with a lowered weight.
     Yielding,
-    /// Asleep: for a lock, a disk, a timer or its client.
+    /// Asleep for the disk.
+    Reading,
+    /// Asleep for a lock, a timer or its client.
     Waiting,
     /// One of Redis's commands, which has come and gone since the last tick.
     Done,

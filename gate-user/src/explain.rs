@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 use crate::{
     activity::Target,
     admission::episodes::{
-        Actions, Episode, Kind, Levers, Measure, Resource, Rise, Suspect, Unhelped, pileup::Pileup,
+        Actions, DiskUse, Episode, Kind, Levers, Measure, Resource, Rise, Suspect, Unhelped,
+        pileup::Pileup,
     },
     config::printable,
+    health::Health,
 };
 
 /// Of an episode's suspects. `why --json` has them all.
@@ -140,6 +142,10 @@ fn shortage(episode: &Episode) -> String {
             let count = episode.connections.map(|it| format!("{} of {}", it.in_use, it.limit));
             format!("the server's connections: {} were in use", count.as_deref().unwrap_or("all"))
         }
+        Resource::Disk => {
+            let DiskUse { queue, depth, .. } = episode.disk.unwrap_or_default();
+            format!("the disk: {queue:.0} statements waited for it, and {depth:.0} keep it busy")
+        }
         Resource::Slots => format!("the gate's slots, though the CPUs had room: {usage}"),
     }
 }
@@ -152,6 +158,9 @@ fn growth(suspect: &Suspect, episode: &Episode) -> String {
     match suspect.measure {
         Measure::CpuShare => {
             format!("{who} used {} of the CPUs{}", percent(rise.during), usual(rise, percent))
+        }
+        Measure::DiskShare => {
+            format!("{who} used {} of the disk{}", percent(rise.during), usual(rise, percent))
         }
         Measure::ConnectionsHeld => format!(
             "{who} held {:.0} connections{}",
@@ -205,10 +214,14 @@ fn remedies(episode: &Episode) -> Vec<String> {
     commands.extend(levers.observing.then(|| "set mode=enforce".into()));
     commands.extend((episode.resource == Resource::Slots).then(|| "set limit=auto".into()));
     // A storm is shed with no more being asked.
-    if let Some(cause) = episode.suspects.first().filter(|it| it.measure == Measure::CpuShare)
+    if let Some(cause) = episode
+        .suspects
+        .first()
+        .filter(|it| matches!(it.measure, Measure::CpuShare | Measure::DiskShare))
         && levers.can_refuse_statements
     {
-        let (name, limit) = (quoted(&cause.who.name()), (THROTTLED_SHARE * episode.cpus).ceil());
+        let width = episode.disk.map_or(episode.cpus, |disk| disk.depth);
+        let (name, limit) = (quoted(&cause.who.name()), (THROTTLED_SHARE * width).ceil());
         commands.push(match Kind::of(&cause.who) {
             Kind::Shape => format!("throttle {name} {limit}"),
             kind => format!("throttle --{} {name} {limit}", kind.label()),
@@ -219,7 +232,7 @@ fn remedies(episode: &Episode) -> Vec<String> {
 }
 
 /// What `status` says in place of its usual sentence.
-pub fn unhelped(reason: Unhelped, stretch: f64, is_yielding: bool) -> String {
+pub fn unhelped(reason: Unhelped, health: &Health, is_yielding: bool) -> String {
     let beyond = if is_yielding { " beyond making long statements yield" } else { "" };
     let cause = match reason {
         Unhelped::ConnectionsUsedUp => return CONNECTIONS_USED_UP.into(),
@@ -240,8 +253,13 @@ pub fn unhelped(reason: Unhelped, stretch: f64, is_yielding: bool) -> String {
             "the load is work that it does not refuse, such as maintenance or a patient class's; see `dbweir why`"
         }
     };
+    let how = if health.disk.is_bottleneck() {
+        format!("with {:.0} statements waiting for the disk", health.disk.queue)
+    } else {
+        format!("at a stretch of {:.0}", health.stretch)
+    };
     format!(
-        "The database is saturated, at a stretch of {stretch:.0}, and the gate is not helping{beyond}, because {cause}."
+        "The database is saturated, {how}, and the gate is not helping{beyond}, because {cause}."
     )
 }
 

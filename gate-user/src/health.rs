@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     activity::Target,
-    admission::episodes::{Forecast, Kind, Unhelped, Usage},
+    admission::episodes::{DiskUse, Forecast, Kind, Unhelped, Usage},
 };
 
 /// How the database fares, as of the last whole second.
@@ -18,6 +18,7 @@ pub struct Health {
     pub episodes: u64,
     pub cpu_usage: f64,
     pub stretch: f64,
+    pub disk: DiskUse,
     /// The greatest share of the CPUs that one shape or client had.
     pub heaviest: BTreeMap<Kind, f64>,
     /// What enforcing would have done.

@@ -190,6 +190,10 @@ const METRICS: &[Metric] = &[
     metric("stretch", "How many times longer work takes for waiting on the CPUs", |gate| {
         gauge(gate.stretch)
     }),
+    metric("disk_queue", "Statements that wait for the disk", |gate| gauge(gate.health.disk.queue)),
+    metric("disk_depth", "How many of them keep the disk busy", |gate| {
+        gauge(gate.health.disk.depth)
+    }),
     metric("drop_count", "CoDel's count", |gate| gauge(gate.detail.drop_count)),
     metric("drop_interval_seconds", "CoDel's time between drops", |gate| {
         gauge(gate.detail.drop_interval.as_secs_f64())

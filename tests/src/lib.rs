@@ -10,6 +10,7 @@ mod calibration;
 pub mod certificates;
 pub mod client;
 pub mod crowd;
+pub mod disk;
 pub mod drivers;
 pub mod flood;
 pub mod footprint;

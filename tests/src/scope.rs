@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 
 const PREFIX: &str = "dbweir-lab-";
 
-/// Waits for its input to end, then clears the cgroup `$1`, the directory `$2` and any v1 twin
-/// `$3`. The kernel ends that input when the owner dies, so a drop, Ctrl-C and `kill -9` all take
+/// Waits for its input to end, then clears the cgroup `$1`, the directory `$2` and any v1 twins
+/// after them. The kernel ends that input when the owner dies, so a drop, Ctrl-C and `kill -9` all take
 /// this one path.
 const JANITOR: &str = r#"
     trap '' HUP INT TERM
@@ -22,7 +22,7 @@ const JANITOR: &str = r#"
     echo 1 > "$1/cgroup.kill"
     while grep -q 'populated 1' "$1/cgroup.events"; do sleep 0.01; done
     rm -rf "$2"
-    find "$1" ${3:+"$3"} -depth -type d -exec rmdir {} +
+    find "$1" ${3:+"$3"} ${4:+"$4"} -depth -type d -exec rmdir {} +
 "#;
 
 /// Where the cgroup hierarchies are mounted.
@@ -31,6 +31,8 @@ pub struct Roots {
     pub unified: PathBuf,
     /// A hybrid host keeps the CPU controller in a v1 hierarchy.
     pub cpu: Option<PathBuf>,
+    /// And the I/O controller in another.
+    pub blkio: Option<PathBuf>,
 }
 
 impl Roots {
@@ -43,7 +45,11 @@ impl Roots {
                 _ => None,
             })
         };
-        Some(Self { unified: find("cgroup2", "rw")?, cpu: find("cgroup", "cpu") })
+        Some(Self {
+            unified: find("cgroup2", "rw")?,
+            cpu: find("cgroup", "cpu"),
+            blkio: find("cgroup", "blkio"),
+        })
     }
 }
 
@@ -74,7 +80,7 @@ impl Scope {
         let janitor = Command::new("sh")
             .args(["-c", JANITOR, "janitor"])
             .args([&cgroup, &dir])
-            .args(roots.cpu.as_ref().map(|root| root.join(name)))
+            .args(roots.cpu.iter().chain(&roots.blkio).map(|root| root.join(name)))
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())

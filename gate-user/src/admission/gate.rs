@@ -144,13 +144,14 @@ impl<T> Gate<T> {
         let is_auto = self.policy.limit == Limit::Auto;
         let (statements, blocked) = (seen.statements, if is_auto { seen.blocked } else { 0 });
         self.trial.update(Work { statements, blocked, waiting: requests_wait && is_auto }, &load);
-        self.review_overload(seen, &load, now);
-        self.leases.update(&seen.lanes, load.stretch().max(queued), self.overload.state());
+        let bottleneck = seen.disk.unwrap_or(load);
+        self.review_overload(seen, &bottleneck, now);
+        self.leases.update(&seen.lanes, bottleneck.stretch().max(queued), self.overload.state());
 
         let [newcomers, requests, _] = seen.lanes;
         let usage = Usage {
-            cpus: load.cpus,
-            runnable: load.runnable().max(queued),
+            cpus: bottleneck.cpus,
+            runnable: bottleneck.runnable().max(queued),
             holders: newcomers.holders + requests.holders,
             lapsed: seen.arrivals.in_service.saturating_sub(newcomers.holders),
             turnover: newcomers.finished + newcomers.lapses + requests.finished + requests.lapses,

@@ -6,6 +6,7 @@
 
 mod breaker;
 mod codel;
+mod disk;
 mod elastic;
 pub mod episodes;
 mod gate;
@@ -29,6 +30,7 @@ use std::time::Duration;
 
 pub use self::{
     breaker::{Handshakes, Harm, Replays},
+    disk::{Disk, DiskWaits},
     elastic::Share,
     gate::{Gate, Verdict},
     lease::{Holder, Lapse, Sleep},

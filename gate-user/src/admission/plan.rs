@@ -13,6 +13,8 @@ use super::{Arrivals, Contenders, Handshakes, Harm, Load, Replays, State, Weight
 #[derive(Clone, Debug)]
 pub struct Observation {
     pub load: Load,
+    /// The load on the disk, while that and not the CPUs holds new connections up.
+    pub disk: Option<Load>,
     pub contenders: Contenders,
     pub arrivals: Arrivals,
     pub handshakes: Handshakes,

@@ -1,4 +1,4 @@
-//! The one signal: how many of the database's tasks want a CPU.
+//! The main signal: how many of the database's tasks want a CPU.
 
 use std::time::Duration;
 

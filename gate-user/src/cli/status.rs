@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use crate::{
-    admission::Mode,
+    admission::{Mode, episodes::DiskUse},
     daemon::control::Request,
     explain::{self, percent, who},
     health::ThrottleRow,
@@ -164,6 +164,9 @@ fn describe(gate: &GateSnapshot) -> String {
         ),
         ("failed open", if reasons.is_empty() { "never".into() } else { reasons.join(", ") }),
     ];
+    let DiskUse { queue, depth, .. } = gate.health.disk;
+    let disk = (queue >= 1.0)
+        .then(|| ("disk", format!("{queue:.0} statements wait, {depth:.0} keep it busy")));
     let elastic = gate
         .elastic_share
         .map(|share| ("elastic", format!("may use {:.0}% of the CPUs", 100.0 * share)));
@@ -177,6 +180,7 @@ fn describe(gate: &GateSnapshot) -> String {
         );
     let rows: String = rows
         .into_iter()
+        .chain(disk)
         .chain(server_connections(&gate.connections).map(|text| ("server", text)))
         .chain(statements(&gate.statements).map(|text| ("statements", text)))
         .chain(gate.cannot_yield.iter().map(|why| ("yielding", format!("off, because {why}"))))

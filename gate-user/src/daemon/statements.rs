@@ -13,6 +13,7 @@ use super::{
     classes::Classes,
     sense::{
         census::Roster,
+        disk::DiskReading,
         labels::Labels,
         sampler::{Sampler, Scene},
     },
@@ -81,6 +82,7 @@ impl Statements {
         &mut self,
         roster: &Roster,
         load: &Load,
+        disk: &DiskReading,
         throttles: &[Throttle],
         now: Nanos,
     ) -> Activity {
@@ -101,7 +103,8 @@ impl Statements {
             }
         };
         let (table, is_probing) = (&*self.table, server.probe.is_some());
-        let scene = Scene { roster, labels: &self.labels, table, is_probing, cpus: load.cpus, now };
+        let scene =
+            Scene { roster, labels: &self.labels, table, is_probing, cpus: load.cpus, disk, now };
         if is_probing {
             table.reap(|pid, _| roster.task(pid).is_none() && sampler.layout.glance(pid).is_none());
         }

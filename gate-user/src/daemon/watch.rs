@@ -22,6 +22,7 @@ use super::{
     sense::{
         census::{Census, Roster},
         counters::Reading,
+        disk::DiskMeter,
     },
     state::GateState,
     statements::Statements,
@@ -66,6 +67,7 @@ pub struct Watcher {
     classes: Arc<Classes>,
     attachment: Option<Attachment>,
     census: Census,
+    disk: DiskMeter,
     cpus: f64,
     hooks_moved: bool,
     /// Troubles that have been logged, each of which would otherwise be logged again and again.
@@ -92,6 +94,7 @@ impl Watcher {
             parts,
             attachment: None,
             census: Census::default(),
+            disk: DiskMeter::default(),
             cpus: 1.0,
             hooks_moved: false,
             logged: HashSet::new(),
@@ -141,19 +144,21 @@ impl Watcher {
                 contenders = roster.contenders(load.elapsed, neighbours);
             }
         }
+        let disk = self.disk.read(table, &roster, &load, now);
         let throttles = self.state.throttles.lock().unwrap().clone();
-        let mut activity = self.parts.statements.tick(&roster, &load, &throttles, now);
+        let mut activity = self.parts.statements.tick(&roster, &load, &disk, &throttles, now);
         match self.attachment.as_mut().and_then(|at| at.commands.as_mut()) {
             Some(Ok((commands, _))) => activity = commands.tick(table, &load, now),
             Some(Err(error)) => activity.unreadable = Some(format!("{error:#}")),
             None => {}
         }
         self.state.statements.lock().unwrap().record(&activity);
-        self.state.inbox.lock().unwrap().record(&load, &activity);
+        self.state.inbox.lock().unwrap().record(&load, &disk, &activity);
         let sleepers = activity.samples.iter().filter(|it| it.state == State::Waiting).count();
         self.state.sleepers.store(sleepers, Relaxed);
         let reading = Reading {
             load,
+            disk: disk.for_newcomers,
             contenders,
             blocked: roster.blocked(),
             elastic_share: self.parts.elastic.share(),
@@ -289,6 +294,9 @@ impl Watcher {
         );
         let is_redis = self.state.table.protocol() == Protocol::Redis;
         let commands = is_redis.then(|| self.follow_commands(server.pid as u32));
+        self.disk.follow(
+            (self.state.table.protocol() == Protocol::Postgres).then_some(server.pid as u32),
+        );
         self.state.table.answered();
         *self.state.new_server.lock().unwrap() = Some(server.clone());
         self.state.survey_thread.wake();

@@ -8,6 +8,7 @@ mod cleanup;
 mod clients;
 mod commands;
 mod crashes;
+mod disk;
 mod downgrades;
 mod drivers;
 mod encrypted_refusals;

@@ -7,14 +7,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
-use lab::{client::Application, services::Kind};
+use lab::{
+    Lab,
+    client::Application,
+    disk::{Pages, UNCACHED_PAGES},
+    services::Kind,
+};
 
 use super::{
     Bench, Case, Side,
     front::Front,
     row::{Row, Target},
 };
-use draw::Drawn;
+use draw::{COLD_PAGES, Drawn, Storage};
 use judge::{Judgement, MAX_PAIRS, Run, Verdict};
 
 /// Ten ticks of the gate, and short enough for a hundred seeds in ten minutes.
@@ -48,13 +53,16 @@ fn search(bench: &mut Bench) -> Result<Vec<Row>> {
     let tables: &[_] =
         if is_mariadb { &draw::MARIADB_TABLES } else { &[draw::TABLES, "VACUUM ANALYZE"] };
     tables.iter().try_for_each(|sql| bench.lab.ask(sql).map(drop))?;
+    Pages::create(&bench.lab, UNCACHED_PAGES)?;
     let application = Application::default();
     let mut all = Vec::new();
     for seed in (first..=u64::MAX).take(count as usize) {
         let start = Instant::now();
         let drawn = Drawn::new(seed, bench.options.seconds.map_or(SPAN, Duration::from_secs));
         let drawn = if is_mariadb { drawn.for_mariadb(bench.options.tls.is_some()) } else { drawn };
+        set_storage(&bench.lab, drawn.storage, true)?;
         let judgement = measure(bench, &application, &drawn, seed)?;
+        set_storage(&bench.lab, drawn.storage, false)?;
         println!("seed {seed:<4} {judgement}, {:.0?} | {drawn}", start.elapsed());
         all.push((seed, judgement));
     }
@@ -78,6 +86,18 @@ fn search(bench: &mut Bench) -> Result<Vec<Row>> {
     ])
 }
 
+/// With no restart, which the drivers' idle pools would not survive.
+fn set_storage(lab: &Lab, storage: Storage, on: bool) -> Result<()> {
+    match storage {
+        Storage::Cached => Ok(()),
+        Storage::Cold => lab.throttle_reads(if on { COLD_PAGES } else { 0 }),
+        Storage::Fsync => {
+            lab.ask(&format!("ALTER SYSTEM SET fsync = {on}"))?;
+            lab.ask("SELECT pg_reload_conf()").map(drop)
+        }
+    }
+}
+
 /// Every run of a seed has the same arrivals, so what differs between its baselines is noise.
 fn measure(
     bench: &mut Bench,
@@ -89,6 +109,11 @@ fn measure(
     let mut run = |bench: &mut Bench, side| {
         let gated = side == Side::Gated && !bench.options.harm.control;
         let front = if gated { Front::Gate } else { Front::Nothing };
+        if drawn.storage == Storage::Cold {
+            set_storage(&bench.lab, Storage::Cold, false)?;
+            Pages::make_cold(&bench.lab)?;
+            set_storage(&bench.lab, Storage::Cold, true)?;
+        }
         let run = Run::of(drawn, &bench.behind(front, |lab| application.run(lab, &parts))?);
         ensure!(gated || run.refused == 0, "seed {seed} fails with no gate: {:?}", run.messages);
         if bench.options.log || run.refused > 0 {

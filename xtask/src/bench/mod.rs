@@ -3,6 +3,7 @@
 mod apps;
 mod beside;
 mod classes;
+mod disk;
 mod footprint;
 mod front;
 mod harm;
@@ -224,6 +225,7 @@ fn cases(options: &Options) -> Result<Vec<Case>> {
         harm::cases(),
         refusals::cases(),
         headroom::cases(),
+        disk::cases(),
         incidents::cases(),
         classes::cases(),
         servers::cases(),

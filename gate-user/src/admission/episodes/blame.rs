@@ -45,6 +45,7 @@ impl Rise {
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
     CpuShare,
+    DiskShare,
     ConnectionsPerSecond,
     ConnectionsHeld,
 }
@@ -64,6 +65,8 @@ pub struct Evidence<'t> {
     pub during: &'t Tally,
     pub past: Option<&'t Tally>,
     pub cpus: f64,
+    /// Of the resource that ran out.
+    pub share: Measure,
 }
 
 impl Evidence<'_> {
@@ -86,7 +89,7 @@ impl Evidence<'_> {
         }
         let kinds = Kind::ALL.into_iter().filter(|&kind| !is_storm || kind != Kind::Address);
         let mut by_cpu =
-            Vec::from_iter(kinds.flat_map(|kind| self.gainers(kind, Measure::CpuShare, MIN_GAIN)));
+            Vec::from_iter(kinds.flat_map(|kind| self.gainers(kind, self.share, MIN_GAIN)));
         let most = by_cpu.iter().map(|suspect| suspect.rise.gain()).fold(0.0, f64::max);
         by_cpu.sort_by_key(|suspect| rank(suspect, most));
         suspects.extend(by_cpu);
@@ -96,6 +99,8 @@ impl Evidence<'_> {
     fn gainers(&self, kind: Kind, measure: Measure, min_gain: f64) -> Vec<Suspect> {
         let value = |tally: &Tally, key| match measure {
             Measure::CpuShare => tally.rate(key).cpu / self.cpus,
+            // With nobody else waiting, one statement has all of the disk.
+            Measure::DiskShare => tally.rate(key).reading / tally.total_rate().reading.max(1.0),
             _ => tally.rate(key).connections,
         };
         let rises = self.during.ranked(kind).into_iter().map(|(key, _)| {

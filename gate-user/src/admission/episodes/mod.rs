@@ -41,6 +41,22 @@ const MEMORY: f64 = 600.0;
 /// With fewer seconds of calm than this, there is no past to compare with.
 const MIN_PAST: f64 = 1.5;
 
+/// Means over some span.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DiskUse {
+    /// The statements that waited for the disk, and how many it takes to keep that busy.
+    pub queue: f64,
+    pub depth: f64,
+    /// The part of the time in which it was full, and fuller than the CPUs.
+    pub bottleneck: f64,
+}
+
+impl DiskUse {
+    pub fn is_bottleneck(&self) -> bool {
+        self.bottleneck > 0.5
+    }
+}
+
 /// About one second of a gate's life.
 #[derive(Clone, Debug, Default)]
 pub struct Moment {
@@ -48,6 +64,7 @@ pub struct Moment {
     /// Of those CPUs, from 0 to 1.
     pub cpu_usage: f64,
     pub stretch: f64,
+    pub disk: DiskUse,
     pub levers: Levers,
     /// New connections are being shed, or would be if the gate were enforcing.
     pub storm: bool,
@@ -61,9 +78,11 @@ pub struct Moment {
 }
 
 impl Moment {
-    /// Tasks that wait, for each CPU.
+    /// Tasks that wait, for each CPU, or for each that the disk can serve.
     fn queue(&self) -> f64 {
-        self.cpu_usage * (self.stretch - 1.0)
+        let for_disk =
+            if self.disk.is_bottleneck() { self.disk.queue / self.disk.depth - 1.0 } else { 0.0 };
+        for_disk.max(self.cpu_usage * (self.stretch - 1.0))
     }
 
     fn is_overloaded(&self) -> bool {
@@ -108,6 +127,7 @@ pub enum Resource {
     Slots,
     /// The server's `max_connections`.
     Connections,
+    Disk,
 }
 
 impl Resource {
@@ -134,6 +154,8 @@ pub struct Episode {
     pub connections_per_second: Rise,
     /// If the server's connections are what ran out.
     pub connections: Option<Crowding>,
+    /// If the disk is what ran out, as of the last second in which it did.
+    pub disk: Option<DiskUse>,
     /// The largest that there was.
     pub pileup: Option<Pileup>,
     /// The likeliest cause first.
@@ -162,6 +184,9 @@ struct Spell {
     /// The seconds in which the server's connections ran out, and their use in the last of those.
     crowded: f64,
     occupancy: Option<Occupancy>,
+    /// The same for the disk.
+    disk_bound: f64,
+    disk: DiskUse,
     pileup: Option<Pileup>,
 }
 
@@ -175,7 +200,11 @@ impl Spell {
         self.queue += moment.queue() * seconds;
         self.actions += moment.actions;
         (self.cpus, self.levers) = (moment.cpus, moment.levers);
-        let resource = Resource::of(moment.cpu_usage, moment.queue());
+        let mut resource = Resource::of(moment.cpu_usage, moment.queue());
+        if moment.disk.is_bottleneck() {
+            (self.disk_bound, self.disk, resource) =
+                (self.disk_bound + seconds, moment.disk, Resource::Disk);
+        }
         self.unhelped = Unhelped::judge(resource, moment.queue(), moment.levers);
         let size = |pileup: &Option<Pileup>| pileup.as_ref().map(|it| it.waiting);
         if size(&moment.pileup) >= size(&self.pileup) {
@@ -246,7 +275,9 @@ impl Episodes {
     pub fn present(&self) -> Option<Episode> {
         let spell = self.spell.as_ref().filter(|spell| spell.is_episode())?;
         let past = Some(&self.past).filter(|past| past.seconds() >= MIN_PAST);
-        let evidence = Evidence { during: &spell.tally, past, cpus: spell.cpus };
+        let disk = Some(spell.disk).filter(|_| 2.0 * spell.disk_bound > spell.tally.seconds());
+        let share = if disk.is_some() { Measure::DiskShare } else { Measure::CpuShare };
+        let evidence = Evidence { during: &spell.tally, past, cpus: spell.cpus, share };
         let [cpu_usage, stretch, queue] =
             [spell.cpu_usage, spell.stretch, spell.queue].map(|sum| sum / spell.tally.seconds());
         let crowded =
@@ -254,7 +285,12 @@ impl Episodes {
         Some(Episode {
             seconds: spell.seconds,
             ongoing: true,
-            resource: crowded.map_or(Resource::of(cpu_usage, queue), |_| Resource::Connections),
+            resource: match (crowded, disk) {
+                (Some(_), _) => Resource::Connections,
+                (_, Some(_)) => Resource::Disk,
+                _ => Resource::of(cpu_usage, queue),
+            },
+            disk,
             cpus: spell.cpus,
             cpu_usage,
             stretch,

@@ -18,7 +18,7 @@ const MAX_KEYS: usize = 4096;
 /// About what a login costs, in seconds of CPU. It only decides who is forgotten first.
 const CONNECTION_WEIGHT: f64 = 0.002;
 
-/// Totals over a span. Divided by its seconds, the first four are CPUs and statements at once, and
+/// Totals over a span. Divided by its seconds, the first five are CPUs and statements at once, and
 /// the rest are rates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
@@ -26,6 +26,8 @@ pub struct Usage {
     pub running: f64,
     pub yielding: f64,
     pub waiting: f64,
+    /// Those of the waiting that wait for the disk.
+    pub reading: f64,
     /// New ones that were offered.
     pub connections: f64,
     /// Statements and connections.
@@ -44,6 +46,7 @@ impl AddAssign for Usage {
         self.running += other.running;
         self.yielding += other.yielding;
         self.waiting += other.waiting;
+        self.reading += other.reading;
         self.connections += other.connections;
         self.refused += other.refused;
     }
@@ -58,6 +61,7 @@ impl Mul<f64> for Usage {
             running: self.running * factor,
             yielding: self.yielding * factor,
             waiting: self.waiting * factor,
+            reading: self.reading * factor,
             connections: self.connections * factor,
             refused: self.refused * factor,
         }
@@ -85,9 +89,10 @@ impl Sightings {
             match sample.state {
                 State::Running => usage.running += 1.0,
                 State::Yielding => usage.yielding += 1.0,
-                State::Waiting => usage.waiting += 1.0,
+                State::Reading | State::Waiting => usage.waiting += 1.0,
                 State::Done => {}
             }
+            usage.reading += f64::from(sample.state == State::Reading);
             self.texts.entry(sample.shape.id).or_insert_with(|| sample.shape.text.clone());
         }
         for refusals in &activity.refusals {

@@ -1,9 +1,10 @@
-//! Shares the CPUs among statements under overload: which are refused, and which are cancelled.
+//! Shares the CPUs, or a full disk, among statements under overload: which are refused, and which are cancelled.
 //!
 //! Statements are counted under keys. Those of heavy keys share one small budget, which is enough
 //! to keep the CPUs full, and are refused while it is used up. All others pass.
 
 mod demand;
+mod disk;
 mod heavy;
 mod onset;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use std::{
 
 use gate_common::statements::OLD_AFTER;
 
+pub use self::disk::charge_disk;
 use self::{
     demand::Demand,
     heavy::Candidate,

@@ -58,7 +58,9 @@ impl Census {
     ) -> Roster {
         let tasks = table.tasks();
         let (mut before, mut sightings) = (std::mem::take(&mut self.totals), Vec::new());
-        let is_at_work = |task: &&Task| task.activity() != Activity::Asleep || task.is_unanswered();
+        let is_at_work = |task: &&Task| {
+            task.activity() != Activity::Asleep || task.is_unanswered() || task.stall(now).is_some()
+        };
         let stayed = before.keys().filter_map(|&pid| tasks.get(pid)).filter(is_at_work);
         let mut awake = Vec::from_iter(stayed.chain(tasks.take_stirred()).map(Task::pid));
         awake.sort_unstable();

@@ -19,6 +19,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Reading {
     pub load: Load,
+    pub disk: Option<Load>,
     pub contenders: Contenders,
     pub blocked: u32,
     pub elastic_share: f64,
@@ -100,6 +101,7 @@ impl Counters {
             }),
             statements: grown(&|stats| &stats.turns),
             load: reading.load,
+            disk: reading.disk,
             contenders: reading.contenders,
             blocked: reading.blocked,
             elastic_share: reading.elastic_share,

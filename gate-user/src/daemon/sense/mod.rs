@@ -3,6 +3,7 @@
 pub mod census;
 pub mod counters;
 pub mod crowd;
+pub mod disk;
 pub mod labels;
 pub mod sampler;
 pub mod site;

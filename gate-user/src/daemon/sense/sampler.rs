@@ -17,6 +17,7 @@ use gate_common::{
 
 use super::{
     census::Roster,
+    disk::DiskReading,
     labels::{Labels, application_hash},
 };
 use crate::{
@@ -62,6 +63,7 @@ pub struct Scene<'s> {
     pub table: &'s StatementTable,
     pub is_probing: bool,
     pub cpus: f64,
+    pub disk: &'s DiskReading,
     pub now: Nanos,
 }
 
@@ -218,6 +220,7 @@ impl Sampler {
         for (&pid, backend) in &self.backends {
             let is_at_work = backend.statement.is_some()
                 || work.get(&pid).is_some_and(|work| work.tasks > 0)
+                || scene.disk.readers.contains(&pid)
                 || scene.roster.task(pid).is_some_and(Task::is_unanswered);
             if is_at_work || backend.has_stirred {
                 if is_at_work { &mut busy } else { &mut idle }.push((backend.looked_at, pid));
@@ -273,7 +276,7 @@ impl Sampler {
         let (class, throttles) = table.sort(backend.label(task, scene), &request);
         task.set_login_class(class);
         let observed = Observed {
-            sample: backend.sample(pid, &progress, class, state_of(task, work), work.cpu),
+            sample: backend.sample(pid, &progress, class, state_of(task, work, scene), work.cpu),
             request,
             login: backend.login,
             throttles,
@@ -313,8 +316,9 @@ struct Work {
     tasks: u32,
 }
 
-fn state_of(task: &Task, work: Work) -> State {
+fn state_of(task: &Task, work: Work, scene: Scene) -> State {
     match (work.tasks, task.is_lowered()) {
+        (0, _) if scene.disk.readers.contains(&task.pid()) => State::Reading,
         (0, _) => State::Waiting,
         (_, true) => State::Yielding,
         (_, false) => State::Running,

@@ -412,6 +412,7 @@ impl Sim {
             roster.contenders(load.elapsed, std::mem::take(&mut self.neighbours_ran));
         contenders.own += f64::from(self.own_tasks);
         let reading = Reading {
+            disk: None,
             load,
             contenders: if self.yields && !self.serial {
                 contenders

@@ -113,6 +113,7 @@ mod tests {
             connections_per_second: Default::default(),
             connections: None,
             pileup: None,
+            disk: None,
             suspects: Vec::new(),
             actions: Default::default(),
             levers: Default::default(),

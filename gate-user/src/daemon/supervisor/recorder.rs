@@ -92,6 +92,7 @@ impl Recorder {
             cpus: gate.cpus,
             cpu_usage: inbox.cpu_usage(),
             stretch: inbox.stretch(),
+            disk: inbox.disk(),
             levers,
             storm: grown.at_risk > 0,
             occupancy: gate.detail.occupancy.clone(),
@@ -108,6 +109,7 @@ impl Recorder {
                 + u64::from(episode.is_some() && self.started_at.is_none()),
             cpu_usage: moment.cpu_usage,
             stretch: moment.stretch,
+            disk: moment.disk,
             heaviest: Kind::ALL.map(|kind| (kind, heaviest(&moment, kind))).into(),
             observed: None,
         };
@@ -152,7 +154,7 @@ impl Recorder {
         match self.health.unhelped {
             _ if !gate.attached => {}
             Some(reason) => {
-                gate.summary = explain::unhelped(reason, self.health.stretch, gate.yielding > 0)
+                gate.summary = explain::unhelped(reason, &self.health, gate.yielding > 0)
             }
             None if self.levers.throttling && !self.levers.shedding => {
                 gate.summary = explain::THROTTLING.into()

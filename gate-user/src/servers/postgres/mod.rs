@@ -4,10 +4,12 @@ mod gauge;
 mod locks;
 mod memory;
 mod title;
+mod waits;
 
 pub use self::{
     memory::{Glance, Layout},
     title::{Session, Title},
+    waits::WaitEvents,
 };
 use super::{Kind, Member, Role};
 use crate::{admission::Sleep, kernel::task};

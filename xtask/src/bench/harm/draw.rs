@@ -8,6 +8,7 @@ use fastrand::Rng;
 use lab::{
     Lab,
     client::{Arrivals, Client, Part, RequestKind, Requests, Step},
+    disk::Pages,
     drivers::Driver,
 };
 
@@ -62,6 +63,20 @@ const SATURATED_RUN_FACTOR: u32 = 2;
 /// Some draws of clients and load fit no mix. After so many tries, they too are drawn again.
 const MIX_TRIES: usize = 200;
 
+/// The share of the applications that wait for `fsync`, and as many find the cache cold.
+const STORAGE_SHARE: f64 = 0.12;
+/// A cold cache is of so many pages, and the disk fills it in a second. Its readers take this much
+/// of the CPU, which is about twice what the disk can serve at first.
+pub const COLD_PAGES: u32 = 600;
+const COLD_LOAD: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Storage {
+    Cached,
+    Fsync,
+    Cold,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Statement {
     Fixed {
@@ -69,7 +84,9 @@ enum Statement {
         cost: f64,
     },
     Cpu(f64),
-    /// In the server, as for a slow disk.
+    /// Of pages that may have to come from the disk.
+    Read,
+    /// In the server.
     Sleep(f64),
     /// In the client.
     Think(f64),
@@ -137,6 +154,7 @@ impl Kind {
     fn cost(&self) -> f64 {
         let work = self.sum(|it| match it {
             Statement::Fixed { cost, .. } | Statement::Cpu(cost) => Some(cost),
+            Statement::Read => Some(0.3),
             _ => None,
         });
         work + ROUND_TRIP * self.round_trips()
@@ -162,6 +180,7 @@ impl Kind {
         let steps = self.statements.iter().map(|&statement| match statement {
             Statement::Fixed { sql, .. } => query(sql),
             Statement::Cpu(cost) => Step::Query(lab.cpu_query(span(cost))),
+            Statement::Read => Step::Query(Pages::query(COLD_PAGES)),
             Statement::Sleep(millis) => query(&format!("SELECT pg_sleep({})", millis / 1e3)),
             Statement::Think(millis) => Step::Pause(span(millis)),
         });
@@ -237,6 +256,20 @@ impl Service {
                 _ => pick(rng, [Shape::Steady, waves]),
             },
             load,
+        }
+    }
+
+    fn of_cold_pages() -> Self {
+        let statements = vec![Statement::Read];
+        Self {
+            client: Client::Pooled,
+            kinds: vec![Kind { name: "read", weight: 1.0, transaction: false, statements }],
+            connections: 32,
+            tls: false,
+            ping: false,
+            prepared: false,
+            shape: Shape::Steady,
+            load: COLD_LOAD,
         }
     }
 
@@ -333,6 +366,7 @@ impl fmt::Display for Service {
 pub struct Drawn {
     pub services: Vec<Service>,
     pub span: Duration,
+    pub storage: Storage,
     /// Of the database's CPU. At 1, the first service loops and takes what the others leave.
     load: f64,
     seed: u64,
@@ -356,11 +390,11 @@ impl Drawn {
                 (false, true) => SATURATED_RUN_FACTOR * span,
                 (false, false) => span,
             };
-            let mut drawn = Self { services, span, load, seed };
+            let mut drawn = Self { services, span, storage: Storage::Cached, load, seed };
             for _ in 0..MIX_TRIES {
                 drawn.services.iter_mut().for_each(|service| service.draw_mix(&mut rng));
                 if drawn.fits() {
-                    return drawn;
+                    return drawn.with_storage(rng.f64());
                 }
             }
         }
@@ -369,6 +403,10 @@ impl Drawn {
     /// Python's drivers become PyMySQL, and the others the lab's own pool. Where that prepares, it
     /// prepares, executes and closes each query.
     pub fn for_mariadb(mut self, tls: bool) -> Self {
+        // The lab has a slow disk only for PostgreSQL.
+        if std::mem::replace(&mut self.storage, Storage::Cached) == Storage::Cold {
+            self.services.pop();
+        }
         for service in &mut self.services {
             service.tls = tls;
             service.client = match service.client {
@@ -378,6 +416,16 @@ impl Drawn {
                 Client::Unpooled => Client::Unpooled,
                 _ => Client::Pooled,
             };
+        }
+        self
+    }
+
+    fn with_storage(mut self, chance: f64) -> Self {
+        if chance < STORAGE_SHARE {
+            self.storage = Storage::Fsync;
+        } else if chance < 2.0 * STORAGE_SHARE {
+            self.storage = Storage::Cold;
+            self.services.push(Service::of_cold_pages());
         }
         self
     }
@@ -400,6 +448,11 @@ impl Drawn {
 impl fmt::Display for Drawn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}x for {:?}", self.load, self.span)?;
+        f.write_str(match self.storage {
+            Storage::Cached => "",
+            Storage::Fsync => " fsync",
+            Storage::Cold => " cold",
+        })?;
         self.services.iter().try_for_each(|service| write!(f, "; {service}"))
     }
 }
@@ -426,8 +479,10 @@ mod tests {
     fn a_hundred_seeds_leave_nothing_out() {
         let all = Vec::from_iter((1..=100).map(|seed| draw(seed).to_string()));
         let clients = ["psycopg", "asyncpg", "hikari", "node", "pgbench", "pool", "logins"];
-        let traits =
-            ["tls", "pings", "prepared", "txn", "waits", "waves", "looping", "0.3x", "0.9x"];
+        let traits = [
+            "tls", "pings", "prepared", "txn", "waits", "waves", "looping", "0.3x", "0.9x",
+            "fsync", "cold",
+        ];
         let kinds = Kind::NAMES.map(|name| format!("{name}("));
         for word in clients.into_iter().chain(traits).chain(kinds.iter().map(|it| &**it)) {
             let seeds = all.iter().filter(|it| it.contains(word)).count();

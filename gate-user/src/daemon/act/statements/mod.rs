@@ -57,9 +57,16 @@ impl Enforcer {
         }
         refusals.extend(self.count_throttled(scene));
 
-        let statements = Vec::from_iter(observed.iter().map(|it| describe(it, table)));
+        let mut statements = Vec::from_iter(observed.iter().map(|it| describe(it, table)));
         let plan = if classes.may_refuse_statements() {
-            let (runnable, long) = scene.roster.runnable();
+            let (runnable, long) = scene.disk.load.map_or_else(
+                || scene.roster.runnable(),
+                |disk| {
+                    let is_reading = |pid| scene.disk.readers.contains(&pid);
+                    (share::charge_disk(&mut statements, &mut usage, &disk, is_reading), 0)
+                },
+            );
+            let load = scene.disk.load.unwrap_or(*load);
             self.sharer.tick(&Observation {
                 elapsed: load.elapsed,
                 cpus: load.cpus,
