@@ -18,7 +18,7 @@ use super::{
     codel::{Codel, RESERVE},
     elastic::Bucket,
     lease::Leases,
-    limit::{Aim, Law, Usage},
+    limit::{Aim, LOOSE, Law, Usage},
     overload::Overload,
     signal::Threads,
     trial::{Trial, Work},
@@ -32,7 +32,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(1);
 const ALIVE_FOR: Duration = Duration::from_secs(2);
 /// A lane is waited for if it had a waiter for this share of a tick.
 const WAITED_FOR: f64 = 0.25;
-/// In a surge, one grant in this many goes to the oldest, to see whether it is still there.
+/// In a surge, one grant in this many goes to the oldest, to see whether it is still there. All do
+/// while the line is no longer than a crowd that calm would let in, as when clients take turns.
 const PROBE_EVERY: u64 = 8;
 
 /// A spaced grant may be this late without delaying the next, since they are made in rounds.
@@ -318,9 +319,10 @@ impl<T> Gate<T> {
         }
         *next_grant = (*next_grant).clamp(now - LATE_GRANT, now) + self.law.spacing();
         *grants += 1;
+        let is_long = queue.len() as f64 > LOOSE * self.plan.load.cpus.max(1.0);
         let newest_first = match self.plan.state {
             State::Calm => false,
-            State::Surge => !*some_left && *grants % PROBE_EVERY != 0,
+            State::Surge => is_long && !*some_left && *grants % PROBE_EVERY != 0,
             State::Overload => self.codel.turns_over(queue.backlog(), now),
         };
         queue.pop_next(newest_first && self.policy.newest_first, now)

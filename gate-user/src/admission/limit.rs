@@ -8,7 +8,7 @@ use std::time::Duration;
 pub const AT_REST: f64 = 16.0;
 /// Per CPU: the runnable tasks that are wanted while waiting gains nothing, since the same work is
 /// done either way, and nobody knows which of it is short.
-const LOOSE: f64 = 32.0;
+pub const LOOSE: f64 = 32.0;
 /// The runnable tasks beyond one per CPU that are wanted when waiting does pay: one to take over
 /// while a slot changes hands, for most of the time. More would only make answers later.
 const SPARE: f64 = 0.75;
@@ -112,7 +112,7 @@ impl Law {
             floor
         } else if !usage.waiting {
             self.limit + (floor - self.limit) * RETURN
-        } else if aim == Aim::Tight && usage.over_limit {
+        } else if aim == Aim::Tight && usage.over_limit && usage.runnable >= usage.cpus {
             self.limit
         } else {
             let Some(factor) = self.factor(usage) else { return };

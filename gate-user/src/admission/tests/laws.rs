@@ -99,3 +99,12 @@ fn the_tls_probe_rests_while_it_is_costly_and_not_needed() {
     assert_eq!(ticks_on(1000, true), 100);
     assert_eq!([ticks_on(1000, false), ticks_on(100, false)], [2, 98]);
 }
+
+#[test]
+fn sleepers_beyond_the_limit_do_not_keep_it_down_while_the_cpus_have_room() {
+    let mut law = Law::new(1.0);
+    for _ in 0..5 {
+        law.update(Usage { over_limit: true, ..usage(1.0, 0.5, 6, true) }, Aim::Tight);
+    }
+    assert!(law.limit() > 6, "{}", law.limit());
+}
