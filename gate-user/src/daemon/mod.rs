@@ -39,7 +39,7 @@ pub use self::{
 };
 use self::{
     serve::{Gates, http, log},
-    supervisor::{Post, Supervisor},
+    supervisor::{Supervised, Supervisor},
 };
 use crate::{
     config::Config,
@@ -68,7 +68,7 @@ pub fn run(config: &Config, file: Option<PathBuf>, sched_source: Option<Source>)
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut hang_up = signal(SignalKind::hangup())?;
-        let configured = config.gates.iter().map(Post::new).collect::<Result<_>>()?;
+        let configured = config.gates.iter().map(Supervised::new).collect::<Result<_>>()?;
         let control = control::Server::bind(&config.control_socket)?;
         weight::recover(&config.control_socket)?;
         let quotas = Quotas::recover(&config.control_socket)?;

@@ -43,12 +43,12 @@ pub struct Supervisor {
     throttles: ThrottleList,
     history: History,
     // Fields drop in order: the quotas are restored once no gate can set them.
-    posts: Vec<Post>,
+    gates: Vec<Supervised>,
     host: Host,
 }
 
 /// A configured gate, running or not.
-pub struct Post {
+pub struct Supervised {
     /// As the file has it.
     configured: GateConfig,
     /// With what `dbweir set` has changed.
@@ -61,7 +61,7 @@ pub struct Post {
     _lock: UnixDatagram,
 }
 
-impl Post {
+impl Supervised {
     pub fn new(config: &GateConfig) -> Result<Self> {
         let (_lock, certificate) = (site::lock(config.port())?, Certificate::load(config)?);
         Ok(Self {
@@ -115,7 +115,7 @@ fn nobody_listens(port: u16) -> String {
 impl Supervisor {
     /// With a file, a database may start later. With a port alone, it is more likely a mistake.
     pub fn start(
-        mut posts: Vec<Post>,
+        mut gates: Vec<Supervised>,
         file: Option<PathBuf>,
         sched_source: Option<Source>,
         quotas: Quotas,
@@ -123,7 +123,7 @@ impl Supervisor {
     ) -> Result<Self> {
         let caps = Arc::new(Mutex::new(Caps::new(quotas)));
         let overrides = Overrides::of(control_socket);
-        overrides.apply(posts.iter_mut().map(|post| &mut post.config));
+        overrides.apply(gates.iter_mut().map(|supervised| &mut supervised.config));
         let host = Host {
             mounts: Mounts::find()?,
             sched_source,
@@ -136,16 +136,17 @@ impl Supervisor {
             overrides,
             throttles: ThrottleList::of(control_socket),
             history: History::of(control_socket),
-            posts,
+            gates,
             host,
         };
-        let sites: Vec<_> = supervisor.posts.iter().map(|post| supervisor.find(post)).collect();
+        let sites: Vec<_> =
+            supervisor.gates.iter().map(|supervised| supervisor.find(supervised)).collect();
         for (index, site) in sites.into_iter().enumerate() {
-            let port = supervisor.posts[index].config.port();
+            let port = supervisor.gates[index].config.port();
             match site.and_then(|site| site.with_context(|| nobody_listens(port))) {
                 Ok(site) => supervisor.launch(index, site)?,
                 Err(error) if supervisor.file.is_some() => {
-                    supervisor.posts[index].wait(format!("{error:#}"))
+                    supervisor.gates[index].wait(format!("{error:#}"))
                 }
                 Err(error) => return Err(error),
             }
@@ -154,19 +155,20 @@ impl Supervisor {
     }
 
     /// A database is protected from quotas before any gate can set one.
-    fn find(&self, post: &Post) -> Result<Option<Site>> {
-        let site = Site::find(post.config.port(), &self.host.mounts)?;
+    fn find(&self, supervised: &Supervised) -> Result<Option<Site>> {
+        let site = Site::find(supervised.config.port(), &self.host.mounts)?;
         Ok(site.inspect(|site| {
             self.host.caps.lock().unwrap().protect(site.server.pid, &self.host.mounts)
         }))
     }
 
     fn launch(&mut self, index: usize, site: Site) -> Result<()> {
-        let post = &mut self.posts[index];
-        (post.running, post.next_try) = (Err(String::new()), Instant::now() + RETRY_AFTER);
-        let (config, certificate) = (post.config.clone(), post.certificate.clone());
-        post.running = Ok(Running::start(config, certificate, site, &self.host)?);
-        post.next_try = Instant::now();
+        let supervised = &mut self.gates[index];
+        (supervised.running, supervised.next_try) =
+            (Err(String::new()), Instant::now() + RETRY_AFTER);
+        let (config, certificate) = (supervised.config.clone(), supervised.certificate.clone());
+        supervised.running = Ok(Running::start(config, certificate, site, &self.host)?);
+        supervised.next_try = Instant::now();
         self.publish_throttles();
         Ok(())
     }
@@ -174,26 +176,26 @@ impl Supervisor {
     /// Starts the gates whose databases have appeared, or have moved to another namespace. Within
     /// one namespace, a gate follows its database by itself.
     pub fn follow(&mut self) {
-        for index in 0..self.posts.len() {
-            let post = &self.posts[index];
-            let found = match &post.running {
-                _ if Instant::now() < post.next_try => continue,
+        for index in 0..self.gates.len() {
+            let supervised = &self.gates[index];
+            let found = match &supervised.running {
+                _ if Instant::now() < supervised.next_try => continue,
                 // A database that has been on the host is not looked for in containers.
                 Ok(running) if running.namespace.is_own() => continue,
                 Ok(running) if running.state.is_attached() => {
-                    Site::at_home(post.config.port(), &self.host.mounts)
+                    Site::at_home(supervised.config.port(), &self.host.mounts)
                 }
-                _ => self.find(post),
+                _ => self.find(supervised),
             };
-            let result = match (found, &post.running) {
+            let result = match (found, &supervised.running) {
                 (Ok(Some(site)), Ok(running)) if site.namespace == running.namespace => continue,
                 (Ok(Some(site)), _) => self.launch(index, site),
                 (_, Ok(_)) => continue,
-                (Ok(None), _) => Err(anyhow::anyhow!(nobody_listens(post.config.port()))),
+                (Ok(None), _) => Err(anyhow::anyhow!(nobody_listens(supervised.config.port()))),
                 (Err(error), _) => Err(error),
             };
             if let Err(error) = result {
-                self.posts[index].wait(format!("{error:#}"));
+                self.gates[index].wait(format!("{error:#}"));
             }
         }
     }
@@ -207,25 +209,27 @@ impl Supervisor {
         let config = Config::load(file)?;
         let mut prepared = Vec::new();
         for gate in config.gates {
-            let is_new = self.posts.iter().all(|post| post.config.port() != gate.port());
+            let is_new =
+                self.gates.iter().all(|supervised| supervised.config.port() != gate.port());
             prepared.push((
-                is_new.then(|| Post::new(&gate)).transpose()?,
+                is_new.then(|| Supervised::new(&gate)).transpose()?,
                 Certificate::load(&gate)?,
                 gate,
             ));
         }
-        let (mut old, mut changes) = (std::mem::take(&mut self.posts), Vec::new());
+        let (mut old, mut changes) = (std::mem::take(&mut self.gates), Vec::new());
         for (new, certificate, gate) in prepared {
             changes.extend(new.as_ref().map(|_| format!("{}: added", gate.name())));
-            let kept = || old.extract_if(.., |post| post.config.port() == gate.port()).next();
-            let mut post = new.or_else(kept).expect("it is new or kept");
-            changes.extend(post.config.describe_changes_to(&gate));
-            post.configured = gate.clone();
-            post.configure(gate, certificate);
-            self.posts.push(post);
+            let kept =
+                || old.extract_if(.., |supervised| supervised.config.port() == gate.port()).next();
+            let mut supervised = new.or_else(kept).expect("it is new or kept");
+            changes.extend(supervised.config.describe_changes_to(&gate));
+            supervised.configured = gate.clone();
+            supervised.configure(gate, certificate);
+            self.gates.push(supervised);
         }
-        changes.extend(old.into_iter().map(|post| {
-            format!("{}: removed, since the file no longer has its port", post.config.name())
+        changes.extend(old.into_iter().map(|supervised| {
+            format!("{}: removed, since the file no longer has its port", supervised.config.name())
         }));
         self.follow();
         info!("reloaded");
@@ -239,18 +243,20 @@ impl Supervisor {
         settings: &[(String, String)],
     ) -> Result<Vec<String>> {
         let mut changed = Vec::new();
-        for post in
-            self.posts.iter_mut().filter(|post| name.is_none_or(|name| name == post.config.name()))
+        for supervised in self
+            .gates
+            .iter_mut()
+            .filter(|supervised| name.is_none_or(|name| name == supervised.config.name()))
         {
-            let mut config = post.config.clone();
+            let mut config = supervised.config.clone();
             settings.iter().try_for_each(|(key, value)| config.set(key, value))?;
-            changed.push((post, config));
+            changed.push((supervised, config));
         }
         ensure!(!changed.is_empty(), "there is no such gate; `dbweir status` names them");
         let mut changes = Vec::new();
-        for (post, config) in changed {
-            changes.extend(post.config.describe_changes_to(&config));
-            post.configure(config, post.certificate.clone());
+        for (supervised, config) in changed {
+            changes.extend(supervised.config.describe_changes_to(&config));
+            supervised.configure(config, supervised.certificate.clone());
         }
         Ok(self.announce(changes, Vec::new()))
     }
@@ -271,7 +277,7 @@ impl Supervisor {
     }
 
     fn overrides(&self) -> Vec<Override> {
-        self.posts.iter().flat_map(Post::overrides).collect()
+        self.gates.iter().flat_map(Supervised::overrides).collect()
     }
 
     /// Whether every gate's grant thread is at work.
@@ -282,25 +288,26 @@ impl Supervisor {
     /// Lets every waiter in, and detaches.
     pub fn stop(&mut self) {
         self.running().for_each(Running::stop);
-        self.posts.clear();
+        self.gates.clear();
     }
 
     /// Takes what the gates have seen in the last second.
     pub fn record(&mut self) {
-        let has_others = self.posts.len() > 1;
-        for post in &mut self.posts {
-            let gate = post.snapshot();
-            let (inbox, callers) = match &mut post.running {
+        let has_others = self.gates.len() > 1;
+        for supervised in &mut self.gates {
+            let gate = supervised.snapshot();
+            let (inbox, callers) = match &mut supervised.running {
                 Ok(it) => (std::mem::take(&mut *it.state.inbox.lock().unwrap()), it.callers.take()),
                 Err(_) => Default::default(),
             };
             if let Some((start, episode)) =
-                post.recorder.record(&gate, &post.config, inbox, callers)
+                supervised.recorder.record(&gate, &supervised.config, inbox, callers)
             {
                 self.history.record(Entry::new(&gate.name, gate.port, has_others, start, episode));
             }
         }
-        self.history.cut_short(|port| self.posts.iter().all(|post| post.config.port() != port));
+        self.history
+            .cut_short(|port| self.gates.iter().all(|supervised| supervised.config.port() != port));
         self.history.save_if_due();
     }
 
@@ -309,16 +316,16 @@ impl Supervisor {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let gate = |post: &Post| {
-            let throttles = self.throttles.rows(post.config.port());
-            let mut gate = GateSnapshot { throttles, ..post.snapshot() };
-            post.recorder.complete(&mut gate);
+        let gate = |supervised: &Supervised| {
+            let throttles = self.throttles.rows(supervised.config.port());
+            let mut gate = GateSnapshot { throttles, ..supervised.snapshot() };
+            supervised.recorder.complete(&mut gate);
             gate
         };
         Snapshot {
             version: env!("CARGO_PKG_VERSION").into(),
             started_at: explain::timestamp(self.started_at),
-            gates: self.posts.iter().map(gate).collect(),
+            gates: self.gates.iter().map(gate).collect(),
             overrides: self.overrides(),
         }
     }
@@ -326,19 +333,19 @@ impl Supervisor {
     /// A snapshot, and a crowd for each of its gates.
     pub fn top(&self) -> (Snapshot, Vec<Crowd>) {
         let snapshot = self.snapshot();
-        let crowd = |(post, gate): (&Post, _)| {
-            let crowd = post.running.as_ref().map(|running| crowd::of(&running.state, gate));
+        let crowd = |(supervised, gate): (&Supervised, _)| {
+            let crowd = supervised.running.as_ref().map(|running| crowd::of(&running.state, gate));
             Crowd {
-                usage: post.recorder.usage(),
-                cause: post.recorder.cause(),
+                usage: supervised.recorder.usage(),
+                cause: supervised.recorder.cause(),
                 ..crowd.unwrap_or_default()
             }
         };
-        let crowds = self.posts.iter().zip(&snapshot.gates).map(crowd).collect();
+        let crowds = self.gates.iter().zip(&snapshot.gates).map(crowd).collect();
         (snapshot, crowds)
     }
 
     fn running(&self) -> impl Iterator<Item = &Running> {
-        self.posts.iter().filter_map(|post| post.running.as_ref().ok())
+        self.gates.iter().filter_map(|supervised| supervised.running.as_ref().ok())
     }
 }

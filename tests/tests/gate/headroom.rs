@@ -69,6 +69,7 @@ fn visitors_get_in(mut lab: Lab, sleep: &str, refusal: &str) -> Result<()> {
     let mut hog = lab.guest()?;
     let address = lab.as_guest(&mut hog, Lab::client_address).to_string();
     let gate = lab.gate()?;
+    gate.wait_until("the limit is known", |it| it.connections.limit.is_some())?;
     let visits = visit(&lab)?;
     let leak = leak(&mut lab, &mut hog, sleep);
     let episode = present_episode(&gate)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tracing::{info, warn};
 
-use super::{Post, Supervisor, recorder::RECENT_SECONDS};
+use super::{Supervised, Supervisor, recorder::RECENT_SECONDS};
 use crate::{
     activity::Target,
     admission::{
@@ -31,8 +31,11 @@ impl Supervisor {
         limit: Option<u32>,
         span: Duration,
     ) -> Result<Vec<String>> {
-        let named = self.posts.iter().filter(|post| name.is_none_or(|it| it == post.config.name()));
-        let mut gates = Vec::from_iter(named.map(|post| (post, post.snapshot())));
+        let named = self
+            .gates
+            .iter()
+            .filter(|supervised| name.is_none_or(|it| it == supervised.config.name()));
+        let mut gates = Vec::from_iter(named.map(|supervised| (supervised, supervised.snapshot())));
         ensure!(!gates.is_empty(), "there is no such gate; `dbweir status` names them");
         let (who, mut lines) = (who(target), Vec::new());
         if let Some(limit) = limit {
@@ -41,12 +44,14 @@ impl Supervisor {
             ensure!(!gates.is_empty(), "only PostgreSQL's statements can be throttled");
             let ports = Vec::from_iter(gates.iter().map(|(_, gate)| gate.port));
             let until = explain::timestamp(self.throttles.set(&ports, target, limit, span)?);
-            for (post, gate) in &gates {
+            for (supervised, gate) in &gates {
                 let line = format!("{}: {who} {} until {until}", gate.name, explain::cap(limit));
                 info!("{line}");
                 lines.push(line);
                 lines.extend(
-                    matches(post, gate, target).iter().map(|it| format!("  {}", printable(it))),
+                    matches(supervised, gate, target)
+                        .iter()
+                        .map(|it| format!("  {}", printable(it))),
                 );
                 lines.extend(doubt(gate).map(|it| format!("warning: {it}")));
             }
@@ -83,10 +88,10 @@ impl Supervisor {
     }
 }
 
-fn matches(post: &Post, gate: &GateSnapshot, target: &Target) -> Vec<String> {
-    let matched = post.recorder.matched_by(target);
+fn matches(supervised: &Supervised, gate: &GateSnapshot, target: &Target) -> Vec<String> {
+    let matched = supervised.recorder.matched_by(target);
     let statement = |shape: &Target| {
-        let text = post.recorder.text(shape)?;
+        let text = supervised.recorder.text(shape)?;
         Some(format!("{}: {}", who(shape), shorten(text, MAX_TEXT)))
     };
     let rate = matched.total_rate();

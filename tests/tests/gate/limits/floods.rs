@@ -16,7 +16,8 @@ use lab::{
 use super::{Bystander, assert_memory_is_bounded, failed_open};
 use crate::support::{assert_all_answered, busy_pool, ms, pacing_gate};
 
-const SPAN: Duration = Duration::from_secs(2);
+/// Letting in the line that stood when the breaker opened can take the first second.
+const SPAN: Duration = Duration::from_secs(3);
 const TUPLES: u16 = 60_000;
 
 /// The daemon runs ahead of the database, so what it takes of their CPU is the database's loss.
