@@ -185,7 +185,7 @@ fn no_suspect(episode: &Episode) -> &'static str {
         _ if episode.levers.can_refuse_statements => {
             "no shape or client grew; look for the server's own work, such as a vacuum"
         }
-        _ => "no address opened more connections, and the gate cannot see this server's statements",
+        _ => "no address opened more connections, and no statement was seen to grow",
     }
 }
 
@@ -244,7 +244,7 @@ pub fn unhelped(reason: Unhelped, health: &Health, is_yielding: bool) -> String 
         }
         Unhelped::BreakerOpen => "its breaker is open; see the runbook's DbweirBreakerOpen",
         Unhelped::CannotRefuseStatements => {
-            "the load comes over open connections, and it cannot refuse this server's statements; try a fixed limit, as in `dbweir set limit=8`"
+            "the load comes over open connections, and it cannot refuse this server's statements; see `dbweir why`, and on a SQL server try a fixed limit, as in `dbweir set limit=8`"
         }
         Unhelped::MayNotRefuseStatements => {
             "the load comes over open connections, and it may refuse only new ones; run `dbweir set refuse=statements`, or see `dbweir why`"
