@@ -52,7 +52,7 @@ fn kill_query_stops_a_parked_insert(tls: Option<Version>) -> Result<()> {
     let mut lab = Lab::serving(&[Kind::Mariadb], tls)?;
     lab.ask("CREATE TABLE marks (n int)")?;
     let (gate, mut admin) = (gate_with_one_slot(&lab)?, lab.guest()?);
-    let crowd = Pool::looping(&lab, 8, format!("{}, 'and more words'", lab.cpu_query(ms(80))))?;
+    let crowd = Pool::looping(&lab, 8, lab.cpu_query(ms(80)))?;
     gate.wait_until("the crowd waits", |status| status.waiting_requests == 7)?;
 
     // It pauses first, so that it is no newcomer.
