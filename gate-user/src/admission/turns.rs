@@ -65,6 +65,11 @@ pub struct Turns {
 }
 
 impl Turns {
+    /// Whether or not anybody else is there to be starved.
+    pub fn slow_ones_fill_it(&self) -> bool {
+        self.are_needed || self.slow_share >= STARVING
+    }
+
     pub fn tick(&mut self, seen: &Observation) -> Watch {
         self.slow_share += SMOOTHING * (seen.slow.div_duration_f64(seen.elapsed) - self.slow_share);
         let renew = |left: Duration, is_seen, span| {

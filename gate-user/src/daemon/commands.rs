@@ -105,7 +105,8 @@ impl Commands {
             cost.takes_turns.set(takes_turns.into());
         }
         // A thread that is merely busy has a queue too, which is nobody's fault.
-        activity.queued = Duration::from_nanos(if self.turns.are_needed { waited } else { 0 });
+        activity.queued =
+            Duration::from_nanos(if self.turns.slow_ones_fill_it() { waited } else { 0 });
         activity
     }
 

@@ -63,7 +63,7 @@ fn all_is_restored_within_a_second(lab: &Lab) -> Result<()> {
 
 /// The CPU is full, and for a second no weight is lowered.
 fn nothing_yields(lab: &Lab, gate: &Gate) -> Result<()> {
-    gate.wait_until("the CPU is full", |status| status.stretch > 1.5)?;
+    gate.wait_until("the CPU is full", |status| status.stretch > 1.05)?;
     for _ in 0..20 {
         assert_eq!(lab.lowered_tasks()?, [].into());
         thread::sleep(ms(50));
@@ -197,6 +197,9 @@ fn weights_are_back_within_a_second_of_a_kill_a_freeze_or_a_stop() -> Result<()>
     gate.daemon.signal(Signal::SIGSTOP)?;
     all_is_restored_within_a_second(&lab)?;
     gate.daemon.signal(Signal::SIGCONT)?;
+    let thawed = Instant::now();
+    report.yields()?;
+    assert!(thawed.elapsed() < Duration::from_secs(5), "it took the weight to be lowered still");
     for signal in [Signal::SIGKILL, Signal::SIGTERM] {
         report.yields()?;
         gate.daemon.signal(signal)?;

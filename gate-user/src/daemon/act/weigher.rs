@@ -103,13 +103,12 @@ impl Weigher {
             if self.shared.is_closed.load(SeqCst) {
                 return;
             }
-            let result = match self.shared.orders.take() {
-                Some(orders) => self.follow(Some(orders)),
-                _ if self.orders.as_ref().is_some_and(|it| it.1.elapsed() > ORDERS_LAST * TICK) => {
-                    self.follow(None)
-                }
-                _ => Ok(()),
-            };
+            // New ones or not: after such a gap, the guardian may have put every weight back.
+            let are_old =
+                self.orders.as_ref().is_some_and(|it| it.1.elapsed() > ORDERS_LAST * TICK);
+            let result = (are_old.then_some(None).into_iter())
+                .chain(self.shared.orders.take().map(Some))
+                .try_for_each(|orders| self.follow(orders));
             let pids = self.events.drain();
             if let Err(error) = result.and(pids.into_iter().try_for_each(|pid| self.reweigh(pid))) {
                 self.give_up(&error);
