@@ -106,11 +106,14 @@ fn eight_bytes(payload: &Payload<impl Packet + ?Sized>, at: u32) -> Option<u64> 
 /// The number in a line such as `$12`, and where the next line begins.
 fn number(payload: &Payload<impl Packet + ?Sized>, at: u32, sign: u8) -> Option<(u32, u32)> {
     let line = eight_bytes(payload, at).filter(|&line| line as u8 == sign)?;
+    // The verifier must forget their bounds, or it follows each length of each word on its own.
+    let noise = (line >> 32) as u32;
+    let blur = |value: u32| opaque(value ^ noise) ^ noise;
     let mut number = 0;
     for digits in 0..=MAX_DIGITS {
         match (line >> (8 * (digits + 1))) as u8 {
             digit @ b'0'..=b'9' => number = 10 * number + u32::from(digit - b'0'),
-            b'\r' if digits > 0 => return Some((number, at + digits + 3)),
+            b'\r' if digits > 0 => return Some((blur(number), blur(at + digits + 3))),
             _ => break,
         }
     }
