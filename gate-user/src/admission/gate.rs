@@ -18,7 +18,7 @@ use super::{
     codel::{Codel, RESERVE},
     elastic::Bucket,
     lease::Leases,
-    limit::{Aim, LOOSE, Law, Usage},
+    limit::{Aim, Bystanders, LOOSE, Law, Usage},
     overload::Overload,
     signal::Threads,
     trial::{Trial, Work},
@@ -58,6 +58,7 @@ pub struct Gate<T> {
     line: Line<T>,
     threads: Threads,
     law: Law,
+    bystanders: Bystanders,
     overload: Overload,
     codel: Codel,
     leases: Leases,
@@ -98,6 +99,7 @@ impl<T> Gate<T> {
             },
             threads: Threads::default(),
             law: Law::new(cpus),
+            bystanders: Bystanders::default(),
             overload: Overload::default(),
             codel: Codel::new(&policy, now),
             leases: Leases::default(),
@@ -161,8 +163,10 @@ impl<T> Gate<T> {
             waiting: (newcomers_wait || requests_wait) && is_auto,
             over_limit: newcomers.holders.max(requests.holders) > self.plan.limit + 1,
         };
+        self.bystanders.update(&usage);
         let aim = match self.overload.state() {
-            State::Surge | State::Overload => Aim::Tight,
+            State::Overload => Aim::Tight,
+            State::Surge if !self.bystanders.crowd(&usage) => Aim::Tight,
             _ if self.trial.is_parking() && self.policy.mode == Mode::Enforce => Aim::Convoy,
             _ => Aim::Loose,
         };
@@ -255,8 +259,7 @@ impl<T> Gate<T> {
     }
 
     pub fn judge(&self, holder: Holder, sleep: impl FnOnce() -> Option<Sleep>) -> Option<Lapse> {
-        let (overloaded, fixed) = (self.plan.state == State::Overload, self.policy.limit.fixed());
-        self.leases.judge(holder, overloaded, fixed.is_some(), sleep)
+        self.leases.judge(holder, self.policy.limit != Limit::Auto, sleep)
     }
 
     /// The next waiter to leave a lane, if any does now. Call it until it gives none, each time

@@ -56,7 +56,7 @@ pub struct Leases {
     recent: [(f64, f64); Lane::COUNT],
     stretch: f64,
     /// Newcomers' slots that lapsed lately, and whether those have outnumbered the ones that were
-    /// used to the end since it was last calm.
+    /// used to the end, in this overload. Before it too few have ended to tell.
     lapses: f64,
     clients_pause: bool,
 }
@@ -71,7 +71,7 @@ impl Leases {
         let newcomers = Lane::Newcomers as usize;
         self.lapses = FADE * self.lapses + lanes[newcomers].lapses as f64;
         self.clients_pause |= self.lapses > self.recent[newcomers].0;
-        self.clients_pause &= state != State::Calm;
+        self.clients_pause &= state == State::Overload;
     }
 
     /// The allowance grows with the crowd, so that lapses cannot feed a collapse before any hold
@@ -87,11 +87,10 @@ impl Leases {
     pub fn judge(
         &self,
         holder: Holder,
-        overloaded: bool,
         fixed: bool,
         sleep: impl FnOnce() -> Option<Sleep>,
     ) -> Option<Lapse> {
-        let may_pause = overloaded && self.clients_pause && holder.lane == Lane::Newcomers;
+        let may_pause = self.clients_pause && holder.lane == Lane::Newcomers;
         let nap = match holder.lane {
             _ if may_pause => PAUSE,
             Lane::Requests | Lane::Elastic if holder.awaits_client => CLIENT_NAP,

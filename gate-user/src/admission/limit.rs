@@ -58,6 +58,28 @@ pub struct Usage {
     pub over_limit: bool,
 }
 
+/// The runnable tasks that need no slot, such as a busy pool's.
+#[derive(Debug, Default)]
+pub struct Bystanders(f64);
+
+impl Bystanders {
+    /// The weight of one tick.
+    const SMOOTHING: f64 = 0.3;
+    /// Of all runnable tasks. A storm's own forks and exits make up less.
+    const CROWD: f64 = 0.2;
+
+    pub fn update(&mut self, usage: &Usage) {
+        let now = (usage.runnable - f64::from(usage.holders + usage.lapsed)).max(0.0);
+        self.0 += (now - self.0) * Self::SMOOTHING;
+    }
+
+    /// Whether they fill the CPUs by themselves. A low limit then makes nobody's answer prompt. It
+    /// only takes the newcomers' share away.
+    pub fn crowd(&self, usage: &Usage) -> bool {
+        self.0 > usage.cpus.max(Self::CROWD * usage.runnable)
+    }
+}
+
 #[derive(Debug)]
 pub struct Law {
     limit: f64,

@@ -126,6 +126,30 @@ fn sessions_that_log_in_and_stay_idle_do_not_stall_a_storm() {
 }
 
 #[test]
+fn a_few_lapses_at_a_storms_onset_do_not_let_idle_sessions_stall_it() {
+    let (mut sim, job) = (usual(), Job::connection(millis(20)));
+    let idler = Job { think: millis(60_000), ..job }.from(1, 50, Wait::Bounded);
+    sim.burst(idler, 8);
+    sim.offer(job, 10.0, 1.5);
+    sim.burst(idler, 8);
+    assert!(goodput(sim.offer(job, 10.0, 2.0), job, 1.0, millis(500)) > 0.85);
+}
+
+#[test]
+fn a_wave_of_logins_beside_a_busy_pool_is_no_slower_than_with_no_gate() {
+    let slowest = |policy| {
+        let mut sim = Sim::with(policy, 1.0, 1);
+        sim.burst(Job::pooled(millis(3)), 16);
+        sim.run(4.0);
+        sim.offer(Job::connection(millis(10)).from(1, 50, Wait::Bounded), 3.0, 0.2);
+        sim.run(4.0);
+        p99(&latencies(&sim.ticks, 1))
+    };
+    let [without, with] = [observing(), Policy::default()].map(slowest);
+    assert!(with < without.mul_f64(1.25), "{with:?} against {without:?}");
+}
+
+#[test]
 fn a_trickle_does_not_wait_for_long_queries() {
     let mut sim = Sim::new(1.0);
     sim.burst(Job::connection(Duration::from_secs(60)), 20);

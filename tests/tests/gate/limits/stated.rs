@@ -112,10 +112,13 @@ fn valves() -> Result<()> {
     let mut jam = Jam::new()?;
     let status = jam.fill(Sources::Many, VALVES + 2000)?;
     assert!(status.parked_connections > VALVES.into(), "{status:?}");
-    let shared = jam.gate.metrics()?.sum("dbweir_valve_overflows_total")?;
-    // On a busy machine the gate may see the flood for what it is before the last has come.
-    let beyond = (status.parked_connections - usize::from(VALVES)) as f64;
-    assert!((0.75 * beyond..=2000.0).contains(&shared), "{shared} of {beyond} shared a valve");
+    // The count is published once a tick.
+    wait::until("all beyond the limit have shared a valve", || {
+        let parked = jam.gate.status()?.parked_connections;
+        let shared = jam.gate.metrics()?.sum("dbweir_valve_overflows_total")? as usize;
+        // The bystander has a valve too.
+        Ok((0..=1).contains(&(shared + usize::from(VALVES)).wrapping_sub(parked)))
+    })?;
     jam.clear()
 }
 
