@@ -56,8 +56,8 @@ pub struct Parked {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Why {
     NoSlot,
-    /// It may cancel a parked request, and must not overtake that.
-    MayCancel,
+    /// It must not overtake a parked request that it may cancel, or a kill that is on its way.
+    MustFollow,
     /// It is a SYN that cannot wait, in an overload.
     Refuse,
     /// It may be the retry of a login that was refused under TLS.
@@ -66,7 +66,7 @@ pub enum Why {
 
 impl Parked {
     pub fn why(&self) -> Why {
-        [Why::NoSlot, Why::MayCancel, Why::Refuse, Why::PlaintextLogin]
+        [Why::NoSlot, Why::MustFollow, Why::Refuse, Why::PlaintextLogin]
             [usize::from(self.why).min(3)]
     }
 }

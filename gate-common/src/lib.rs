@@ -12,6 +12,7 @@ pub mod conn;
 #[cfg(test)]
 mod fuzz;
 pub mod headroom;
+pub mod held;
 #[cfg(test)]
 mod interleavings;
 pub mod origin;

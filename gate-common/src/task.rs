@@ -144,6 +144,11 @@ impl Task {
         self.has(UNANSWERED)
     }
 
+    /// Whether a request has come, and it has had no CPU time since.
+    pub fn is_starting(&self) -> bool {
+        self.is_unanswered() && self.cpu.get() == self.cpu_before.get()
+    }
+
     /// Whether its client hung up before the reply.
     pub fn is_abandoned(&self) -> bool {
         self.has(ABANDONED)

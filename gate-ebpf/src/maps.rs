@@ -50,6 +50,10 @@ pub static EVENTS: RingBuf = RingBuf::with_byte_size(4 << 20, 0);
 #[map]
 pub static REWEIGH: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 
+/// Wake-ups for tasks that begin on a request. One that is full wakes as well.
+#[map]
+pub static STARTS: RingBuf = RingBuf::with_byte_size(4 << 10, 0);
+
 /// The records of connections that have no socket yet. Entries that name a freed record are
 /// harmless, and are left to age out.
 #[map]

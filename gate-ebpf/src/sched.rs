@@ -16,6 +16,7 @@ use gate_common::{
 
 use crate::{
     env::{Kernel, cpu_of, in_database, pid_of},
+    maps::STARTS,
     stack,
 };
 
@@ -57,6 +58,9 @@ pub fn sched_switch(ctx: BtfTracePointContext) -> i32 {
         let waited = task.run(now);
         if was_ready {
             stats.sched_latency.record(waited);
+        }
+        if kernel.table().announces_starts() && task.is_starting() {
+            let _ = STARTS.output::<u32>(0, 0);
         }
     }
     0

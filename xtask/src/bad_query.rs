@@ -9,6 +9,7 @@ use anyhow::Result;
 use lab::{
     Lab,
     client::{Arrivals, Connections, RequestKind, Requests, RunningLoad, Step},
+    services::mariadb,
 };
 
 /// What lets the gate refuse statements.
@@ -22,7 +23,7 @@ pub const ONSET: Duration = Duration::from_secs(1);
 pub const POOL: usize = 32;
 
 pub const DROP_INDEX: &str = "DROP INDEX by_customer";
-pub const CREATE_INDEX: &str = "CREATE INDEX IF NOT EXISTS by_customer ON orders (customer)";
+pub const CREATE_INDEX: &str = "CREATE INDEX by_customer ON orders (customer)";
 
 /// A scan of them takes some tens of milliseconds.
 const ORDERS: u32 = 600_000;
@@ -50,7 +51,19 @@ pub struct Running {
     pub others: RunningLoad,
 }
 
+/// For whichever server the lab has.
+pub fn drop_index(lab: &Lab) -> String {
+    if lab.services.is_empty() { DROP_INDEX.into() } else { format!("{DROP_INDEX} ON orders") }
+}
+
 pub fn create_table(lab: &Lab) -> Result<()> {
+    if !lab.services.is_empty() {
+        // InnoDB scans at a quarter of the speed.
+        let numbers = mariadb::numbers(u64::from(ORDERS) / 4);
+        let rows = format!("SELECT seq AS customer, seq % 97 AS total FROM {numbers}");
+        lab.ask(&format!("CREATE TABLE orders AS {rows}"))?;
+        return lab.ask(CREATE_INDEX).map(drop);
+    }
     lab.ask(&format!(
         "CREATE TABLE orders AS SELECT n AS customer, n % 97 AS total FROM generate_series(1, {ORDERS}) n"
     ))?;
@@ -86,7 +99,7 @@ impl BadQuery {
 
     /// Starts the application, on a pool of its own.
     pub fn start(self, lab: &Lab, span: Duration) -> Result<Running> {
-        let pool = Connections::pool(&lab.clients, lab.target(), POOL)?;
+        let pool = Connections::pool(&lab.clients, lab.destination(), POOL)?;
         let start = |per_second, kind, seed| {
             let arrivals = Arrivals::Poisson { per_second, span, seed };
             let requests = Requests::new(arrivals, [kind], DEADLINE);

@@ -33,7 +33,8 @@ pub enum Action {
     Count,
     /// Take a slot, or park it.
     Admit,
-    /// Park it in any case. It may cancel a request that is parked, and must follow that.
+    /// Park it in any case. It must follow a parked request that it may cancel, or a kill that is
+    /// meant for the request before it.
     Defer,
     /// Park it in any case, for the daemon to look at.
     CheckLogin,
@@ -43,7 +44,7 @@ impl Action {
     /// Makes the request's record a holder, or tells why it must wait.
     pub fn take_slot(self, entry: &Entry, origin: Origin, env: &impl Env) -> Result<(), Why> {
         match self {
-            Self::Defer => Err(Why::MayCancel),
+            Self::Defer => Err(Why::MustFollow),
             Self::CheckLogin => Err(Why::PlaintextLogin),
             Self::Admit => admit::take_slot(env, entry, origin).then_some(()).ok_or(Why::NoSlot),
             _ => entry.shift(State::Holding).then_some(()).ok_or(Why::NoSlot),
@@ -98,9 +99,10 @@ impl Conn {
             return Action::CheckLogin;
         }
 
-        if intent == Intent::MayCancel && from_idle && table.has_waiting_requests() {
+        let may_cancel = intent == Intent::MayCancel && from_idle && table.has_waiting_requests();
+        if may_cancel || table.held().has(self.backend.pid()) {
             self.release(env);
-            self.lane = Lane::Requests;
+            (self.lane, self.expected) = (Lane::Requests, segment.seq);
             return Action::Defer;
         }
         if let Some(entry) = self.entry(table) {

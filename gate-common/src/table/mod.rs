@@ -7,6 +7,7 @@
 use crate::{
     commands::Commands,
     headroom::Watermark,
+    held::Held,
     origin::{CLASSES, ClassId, Match, Treatment},
     record::{Record, RecordId, State, Tag},
     slots::{Lane, Slots},
@@ -72,6 +73,7 @@ pub struct Table {
     small_only_until: Word,
     pacing: Word,
     yielding: Word,
+    announces_starts: Word,
     /// Changes whenever the classes do.
     class_epoch: Word,
     classes: [Word; CLASSES],
@@ -82,6 +84,7 @@ pub struct Table {
     claimed: [Word; RECORDS / 64],
     records: [Record; RECORDS],
     stats: [Stats; STATS_ROWS],
+    held: Held,
     tasks: Tasks,
     commands: Commands,
 }
@@ -180,8 +183,21 @@ impl Table {
         self.yielding.get() != 0
     }
 
+    /// Asks to be woken whenever a task begins on a request.
+    pub fn announce_starts(&self, wanted: bool) {
+        self.announces_starts.set(wanted.into());
+    }
+
+    pub fn announces_starts(&self) -> bool {
+        self.announces_starts.get() != 0
+    }
+
     pub fn watermark(&self) -> &Watermark {
         &self.watermark
+    }
+
+    pub fn held(&self) -> &Held {
+        &self.held
     }
 
     pub fn tasks(&self) -> &Tasks {

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     io::{self, Write},
     num::NonZeroU16,
+    path::PathBuf,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -31,6 +32,9 @@ pub struct Args {
     /// Look only at the server on this port [default: every known server]
     #[arg(long)]
     port: Option<NonZeroU16>,
+    /// The file with MariaDB's or MySQL's account, as in the gate's `option_file` [default: root, by the socket]
+    #[arg(long, value_name = "FILE")]
+    option_file: Option<PathBuf>,
 }
 
 #[derive(Default)]
@@ -87,7 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
                 "CPU quotas",
                 "there is no cpu controller, so elastic classes get no quota",
             );
-            servers(args.port, &mounts, &mut findings)?;
+            servers(args, &mounts, &mut findings)?;
         }
     }
     ensure!(findings.failures == 0, "{} of the checks failed", findings.failures);
@@ -127,7 +131,21 @@ fn kernel(findings: &mut Findings) {
     }
 }
 
-fn servers(port: Option<NonZeroU16>, mounts: &Mounts, findings: &mut Findings) -> Result<()> {
+/// It logs in once, and kills nothing.
+fn mysql_statements(port: u16, server: u32, args: &Args, findings: &Findings) {
+    let can = |what| format!("the statements on port {port} {what}");
+    match mysql::Layout::of(server) {
+        Ok(layout) => {
+            findings.say("ok", &can("can be seen"));
+            let admin = mysql::Admin::connect(&layout, args.option_file.as_deref());
+            findings.attempt(admin.map(drop), &can("can be refused"), &can("cannot be refused"));
+        }
+        Err(error) => findings.attempt(Err(error), "", &can("cannot be seen or refused")),
+    }
+}
+
+fn servers(args: &Args, mounts: &Mounts, findings: &mut Findings) -> Result<()> {
+    let port = args.port;
     let mut ports = BTreeMap::<u16, Vec<Listener>>::new();
     for listener in discover::listeners(port.map_or(0, NonZeroU16::get))? {
         ports.entry(listener.address.port()).or_default().push(listener);
@@ -164,11 +182,7 @@ fn servers(port: Option<NonZeroU16>, mounts: &Mounts, findings: &mut Findings) -
             trial::try_replays(&server.listeners),
         );
         if protocol == Some(Protocol::Mysql) {
-            findings.attempt(
-                mysql::Layout::of(server.pid as u32).map(drop),
-                &format!("the statements on port {number} can be seen"),
-                &format!("the statements on port {number} cannot be seen"),
-            );
+            mysql_statements(number, server.pid as u32, args, findings);
         }
         if protocol == Some(Protocol::Postgres) {
             findings.attempt(

@@ -27,7 +27,7 @@ pub struct Args {
     /// How long it lasts
     #[arg(long = "for", value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
     span: Duration,
-    /// The gate to throttle at [default: all that are PostgreSQL's]
+    /// The gate to throttle at [default: all that run SQL]
     #[arg(long, value_name = "NAME")]
     gate: Option<String>,
     #[command(flatten)]

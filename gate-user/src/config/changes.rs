@@ -29,6 +29,7 @@ impl GateConfig {
             ("name", self.name() != next.name()),
             ("protocol", self.protocol() != next.protocol()),
             ("the certificate", self.certificate() != next.certificate()),
+            ("option_file", self.option_file() != next.option_file()),
             ("the order of the classes", !self.shared_classes(next).eq(next.shared_classes(self))),
         ] {
             lines.extend(differs.then(|| format!("{key} has changed")));

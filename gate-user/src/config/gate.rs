@@ -36,6 +36,7 @@ pub struct GateConfig {
     newest_first: Option<bool>,
     tls_cert: Option<Spanned<PathBuf>>,
     tls_key: Option<Spanned<PathBuf>>,
+    option_file: Option<PathBuf>,
     #[serde(default, rename = "class")]
     pub classes: Vec<ClassConfig>,
 }
@@ -150,15 +151,17 @@ impl GateConfig {
         Some((self.tls_cert.as_ref()?.get_ref(), self.tls_key.as_ref()?.get_ref()))
     }
 
+    /// The file with the account by which MariaDB's or MySQL's reads are killed.
+    pub fn option_file(&self) -> Option<&Path> {
+        self.option_file.as_deref()
+    }
+
     /// Settings that do nothing for this gate's protocol.
     pub(super) fn unusable(&self) -> Option<Mistake> {
         let protocol = self.protocol().filter(|&protocol| protocol != Protocol::Postgres)?;
         if protocol == Protocol::Mysql {
-            let is_used = self.refuse() == Refuse::Statements
-                || self.classes.iter().any(|class| {
-                    !class.applications.is_empty() || self.refuse_in(class) == Refuse::Statements
-                });
-            let message = "`refuse` and `applications` work only for postgres, not for mysql";
+            let is_used = self.classes.iter().any(|class| !class.applications.is_empty());
+            let message = "`applications` works only for postgres, not for mysql";
             return is_used.then(|| Mistake::at(&self.name, message.into()));
         }
         let needs_statements = |class: &ClassConfig| {

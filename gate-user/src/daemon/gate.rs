@@ -109,8 +109,8 @@ impl Running {
                 refuser: handle.clone(),
                 mounts: mounts.clone(),
                 tagger: Tagger::new(maps.classes, mounts.root())?,
-                elastic: Elastic::new(port, mounts.clone(), table, host.caps.clone()),
-                statements: Statements::new(maps.statements),
+                elastic: Elastic::new(port, mounts.clone(), table.clone(), host.caps.clone()),
+                statements: Statements::new(maps.statements, table, maps.starts),
                 time_wait: maps.time_wait,
                 readings,
             };

@@ -314,7 +314,7 @@ impl Granter {
         let replicas = self.peers.refuser.replicas();
         if self.copies.is_over_budget() {
             self.carry_out(head.id, Verdict::Overflow(FailOpen::TableFull), now);
-        } else if head.why() == Why::MayCancel {
+        } else if head.why() == Why::MustFollow {
             self.cancels.follow(head.id, since);
         } else if lane == Lane::Newcomers && replicas.expects(origin.client, now.instant) {
             self.carry_out(head.id, Verdict::Grant, now);

@@ -1,7 +1,7 @@
-//! One gate's work on statements, each tick: look, act, and keep the probe as needed.
+//! One gate's work on statements, each tick: look, act, and keep the probe or the killer as needed.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, Mutex},
     thread::{self, JoinHandle},
 };
 
@@ -9,7 +9,7 @@ use gate_common::{time::Nanos, wire::Protocol};
 use tracing::{info, warn};
 
 use super::{
-    act::statements::Enforcer,
+    act::{killer::Killer, statements::Enforcer},
     classes::Classes,
     sense::{
         census::Roster,
@@ -24,16 +24,18 @@ use crate::{
     kernel::{
         hooks::{Hooks, Links},
         privileges, symbols,
-        table::SharedStatements,
+        table::{SharedStatements, SharedTable, Starts},
     },
-    servers::{Layout, mysql},
+    servers::Layout,
 };
 
 /// A server that cannot be read or probed is tried again after at most this many ticks.
 const RETRY_TICKS: u32 = 50;
 
 pub struct Statements {
-    table: SharedStatements,
+    table: Arc<SharedStatements>,
+    tasks: SharedTable,
+    starts: Arc<Mutex<Starts>>,
     labels: Labels,
     /// What `labels` was made of.
     configured: Option<(Arc<Classes>, Vec<Throttle>)>,
@@ -52,14 +54,27 @@ struct Server {
     probe: Option<Links>,
     /// The kernel takes a third of a second over that, which is too long to miss ticks for.
     detaching: Option<JoinHandle<()>>,
+    /// Only while the operator allows statements to be stopped.
+    killer: Option<Killer>,
+    /// The killer is judging statements.
+    is_killing: bool,
     retry_in: u32,
     failures: u32,
 }
 
 impl Statements {
-    pub fn new(table: SharedStatements) -> Self {
+    pub fn new(table: SharedStatements, tasks: SharedTable, starts: Starts) -> Self {
+        let starts = Arc::new(starts.into());
         let (labels, enforcer) = Default::default();
-        Self { table, labels, configured: None, enforcer, server: None }
+        Self {
+            table: table.into(),
+            tasks,
+            starts,
+            labels,
+            configured: None,
+            enforcer,
+            server: None,
+        }
     }
 
     /// Turns to another server.
@@ -71,10 +86,13 @@ impl Statements {
             unrefusable: None,
             probe: None,
             detaching: None,
+            killer: None,
+            is_killing: false,
             failures: 0,
             retry_in: if sees_tasks { 0 } else { u32::MAX },
         });
         self.enforcer.forget(&self.table);
+        self.tasks.announce_starts(false);
         self.enforcer.start_afresh();
     }
 
@@ -102,7 +120,7 @@ impl Statements {
                 };
             }
         };
-        let (table, is_probing) = (&*self.table, server.probe.is_some());
+        let (table, is_probing) = (&**self.table, server.probe.is_some() || server.is_killing);
         let scene =
             Scene { roster, labels: &self.labels, table, is_probing, cpus: load.cpus, disk, now };
         if is_probing {
@@ -118,12 +136,13 @@ impl Statements {
             lacks_applications: server.protocol != Protocol::Postgres,
             queued: Default::default(),
             unreadable: None,
-            unrefusable: server.unrefusable.clone(),
+            unrefusable: server.unrefusable.clone().or_else(|| server.killer.as_ref()?.trouble()),
         }
     }
 
     /// Attaches or detaches the probe.
     pub fn settle_probe(&mut self, hooks: &mut Hooks, classes: &Classes) {
+        self.settle_killer(classes);
         let Some(server) = &mut self.server else { return };
         if server.detaching.take_if(|thread| thread.is_finished()).is_some() {
             self.enforcer.forget(&self.table);
@@ -152,6 +171,34 @@ impl Statements {
         if let Err(error) = result {
             warn!(gate = classes.config.name(), "statements cannot be refused: {error:#}");
             (server.unrefusable, server.retry_in) = (Some(format!("{error:#}")), RETRY_TICKS);
+        }
+    }
+
+    /// The killer logs in ahead of need, since an overloaded server may have no connection left.
+    fn settle_killer(&mut self, classes: &Classes) {
+        let Some(server) = &mut self.server else { return };
+        let Ok(sampler) = &server.sampler else { return };
+        let Layout::Mysql(layout) = &*sampler.layout else { return };
+        let is_needed = server.unrefusable.is_none()
+            && (classes.may_refuse_statements() || !self.labels.throttles.is_empty());
+        let option_file = classes.config.option_file();
+        server.killer.take_if(|killer| !is_needed || killer.option_file.as_deref() != option_file);
+        if is_needed && server.killer.is_none() {
+            let (tasks, table) = (self.tasks.clone(), self.table.clone());
+            match Killer::start(layout.clone(), option_file, tasks, table, self.starts.clone()) {
+                Ok(killer) => server.killer = Some(killer),
+                Err(error) => {
+                    (server.unrefusable, server.retry_in) =
+                        (Some(format!("{error:#}")), RETRY_TICKS)
+                }
+            }
+        }
+        let pids = self.enforcer.wants_probe.then(|| sampler.backends());
+        let is_killing = server.killer.as_ref().is_some_and(|killer| killer.judge(pids));
+        self.tasks.announce_starts(is_killing);
+        if std::mem::replace(&mut server.is_killing, is_killing) && !is_killing {
+            self.table.beat(Nanos(0));
+            self.enforcer.forget(&self.table);
         }
     }
 
@@ -187,7 +234,10 @@ impl Server {
             Ok(layout) => {
                 match &layout {
                     Layout::Postgres(layout) => layout.publish(&table.server),
-                    Layout::Mysql(_) => self.unrefusable = Some(mysql::UNREFUSABLE.into()),
+                    Layout::Mysql(layout) => {
+                        self.unrefusable =
+                            layout.ensure_safe_kills().err().map(|it| it.to_string())
+                    }
                 }
                 self.sampler = Ok(Sampler::new(layout));
             }

@@ -11,7 +11,8 @@ use iced_x86::{
 /// Where a function finds its structure.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Base {
-    Argument,
+    FirstArgument,
+    SecondArgument,
     /// The thread's own variables.
     Thread,
 }
@@ -29,9 +30,24 @@ const MAX_SPREAD: i64 = 8;
 
 /// None unless the code leaves no doubt.
 pub fn field(code: &[u8], base: Base) -> Option<Field> {
+    let (uses, inner) = uses(code, base);
+    let offsets = || uses.iter().map(|&(offset, _)| offset);
+    let (offset, last) = (offsets().min()?, offsets().max()?);
+    (last - offset <= MAX_SPREAD).then_some(Field { offset, inner })
+}
+
+/// Where the first pointer lies that the code takes from its first argument.
+pub fn first_pointer(code: &[u8]) -> Option<i64> {
+    let (uses, _) = uses(code, Base::FirstArgument);
+    uses.into_iter().find(|&(_, size)| size == size_of::<u64>()).map(|(offset, _)| offset)
+}
+
+/// The offset and size of each use of the structure, and the first offset within any of its fields.
+fn uses(code: &[u8], base: Base) -> (Vec<(i64, usize)>, Option<i64>) {
     // Each register that holds the structure's address, or with true, the field's value.
     let mut known = match base {
-        Base::Argument => vec![(Register::RDI, false)],
+        Base::FirstArgument => vec![(Register::RDI, false)],
+        Base::SecondArgument => vec![(Register::RSI, false)],
         Base::Thread => Vec::new(),
     };
     let (mut offsets, mut inner, mut factory) = (Vec::new(), None, InstructionInfoFactory::new());
@@ -54,7 +70,7 @@ pub fn field(code: &[u8], base: Base) -> Option<Field> {
                 None
             }
             held => (is_threads || held.is_some()).then(|| {
-                offsets.push(offset);
+                offsets.push((offset, instruction.memory_size().size()));
                 true
             }),
         };
@@ -66,8 +82,7 @@ pub fn field(code: &[u8], base: Base) -> Option<Field> {
             known.extend(result.map(|is_value| (instruction.op0_register(), is_value)));
         }
     }
-    let (&offset, &last) = (offsets.iter().min()?, offsets.iter().max()?);
-    (last - offset <= MAX_SPREAD).then_some(Field { offset, inner })
+    (offsets, inner)
 }
 
 #[cfg(test)]
@@ -81,7 +96,7 @@ mod tests {
     const RDX_FROM_RDI_64: &[u8] = &[0x48, 0x8b, 0x57, 64];
     const RAX_FROM_RAX_8: &[u8] = &[0x48, 0x8b, 0x40, 8];
     const RAX_FROM_RAX_MINUS_8: &[u8] = &[0x48, 0x8b, 0x40, 0xf8];
-    const RAX_IS_RDI: &[u8] = &[0x48, 0x89, 0xf8];
+    const RAX_IS_RSI: &[u8] = &[0x48, 0x89, 0xf0];
     const RAX_IS_THREAD: &[u8] = &[0x64, 0x48, 0x8b, 0x04, 0x25, 0, 0, 0, 0];
     const RAX_FROM_THREAD_MINUS_8: &[u8] = &[0x64, 0x48, 0x8b, 0x04, 0x25, 0xf8, 0xff, 0xff, 0xff];
     const CLEAR_EDI: &[u8] = &[0x31, 0xff];
@@ -89,10 +104,10 @@ mod tests {
     #[test]
     fn a_field_is_followed_through_registers() {
         for (code, base, offset, inner) in [
-            (&[RAX_FROM_RDI_16, RET, RDX_FROM_RDI_64][..], Argument, 16, None),
-            (&[RDX_FROM_RDI_24, RAX_FROM_RDI_16], Argument, 16, None),
-            (&[RAX_FROM_RDI_16, RAX_FROM_RAX_8], Argument, 16, Some(8)),
-            (&[RAX_IS_RDI, CLEAR_EDI, RAX_FROM_RAX_8, CALL], Argument, 8, None),
+            (&[RAX_FROM_RDI_16, RET, RDX_FROM_RDI_64][..], FirstArgument, 16, None),
+            (&[RDX_FROM_RDI_24, RAX_FROM_RDI_16], FirstArgument, 16, None),
+            (&[RAX_FROM_RDI_16, RAX_FROM_RAX_8], FirstArgument, 16, Some(8)),
+            (&[RAX_IS_RSI, RDX_FROM_RDI_64, RAX_FROM_RAX_8, CALL], SecondArgument, 8, None),
             (&[RAX_IS_THREAD, RAX_FROM_RAX_MINUS_8], Thread, -8, None),
             (&[RAX_FROM_THREAD_MINUS_8], Thread, -8, None),
         ] {
@@ -108,7 +123,7 @@ mod tests {
             &[CALL, RAX_FROM_RDI_16],
             &[&RAX_FROM_RDI_16[..3]],
         ] {
-            assert_eq!(field(&code.concat(), Argument), None, "{code:x?}");
+            assert_eq!(field(&code.concat(), FirstArgument), None, "{code:x?}");
         }
     }
 }

@@ -30,7 +30,7 @@ use super::{
     classes::ClassMaps,
     discover::Server,
     libssl,
-    table::{Events, HandshakeMap, Reweighs, SharedStatements, SharedTable},
+    table::{Events, HandshakeMap, Reweighs, SharedStatements, SharedTable, Starts},
     time_wait::{self, TimeWait},
     turnover::TurnoverRing,
 };
@@ -74,6 +74,7 @@ pub struct Maps {
     pub statements: SharedStatements,
     pub events: Events,
     pub reweighs: Reweighs,
+    pub starts: Starts,
     pub handshakes: HandshakeMap,
     pub classes: ClassMaps,
     pub callers: Callers,
@@ -125,6 +126,7 @@ impl Hooks {
             statements: SharedStatements::of(statements)?,
             events: Events(hooks.take_map("EVENTS")?.try_into()?),
             reweighs: Reweighs(hooks.take_map("REWEIGH")?.try_into()?),
+            starts: Starts(hooks.take_map("STARTS")?.try_into()?),
             classes: ClassMaps::new(
                 hooks.take_map("CLASS_NETWORKS")?,
                 hooks.take_map("CLASS_CGROUPS")?,

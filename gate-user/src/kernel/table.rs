@@ -8,6 +8,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     ptr::NonNull,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -20,7 +21,10 @@ use gate_common::{
     statements::StatementTable,
     table::Table,
 };
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::{
+    poll::{PollFd, PollFlags, ppoll},
+    sys::mman::{MapFlags, ProtFlags, mmap, munmap},
+};
 
 /// The table, mapped into the daemon, so that reading or changing it takes no system call.
 #[derive(Clone)]
@@ -159,6 +163,22 @@ impl Reweighs {
 impl AsFd for Reweighs {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// The ring that tells of tasks which begin on a request.
+pub struct Starts(pub(super) RingBuf<MapData>);
+
+impl Starts {
+    /// True if any has begun since the last call, or does in time.
+    pub fn wait(&mut self, timeout: Duration) -> bool {
+        // An interruption only makes for an early return.
+        let _ = ppoll(
+            &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
+            Some(timeout.into()),
+            None,
+        );
+        std::iter::from_fn(|| self.0.next().map(drop)).count() > 0
     }
 }
 

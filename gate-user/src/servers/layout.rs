@@ -61,7 +61,7 @@ impl Layout {
             Self::Mysql(layout) => {
                 let it = layout.glance(pid)?;
                 let of = Of::Mysql(layout, it);
-                Glance { born: it.connection_id, has_written: true, pid, of }
+                Glance { born: it.connection_id, has_written: it.is_in_routine, pid, of }
             }
         })
     }
@@ -106,7 +106,7 @@ impl Glance<'_> {
     pub fn parse(&self, statement: &[u8]) -> Statement {
         match self.of {
             Of::Postgres(..) => Statement::read(statement),
-            Of::Mysql(..) => mysql::sql::read(statement),
+            Of::Mysql(layout, glance) => layout.parse(&glance, statement),
         }
     }
 

@@ -29,7 +29,7 @@ use tokio::{
 
 pub use application::{Application, Client, Part};
 pub use connections::Connections;
-pub use conversation::Conversation;
+pub use conversation::{Conversation, Pending};
 pub use load::{Arrivals, Load, RunningLoad};
 pub use pests::{Door, Manner, Pests};
 pub use pool::{Pool, Step};

@@ -202,7 +202,8 @@ fn survivable(error: &io::Error) -> bool {
 }
 
 fn outcome(error: io::Error) -> Outcome {
-    let cancelled = ServerError::inside(&error).is_some_and(ServerError::is_cancel);
+    let cancelled = ServerError::inside(&error).is_some_and(ServerError::is_cancel)
+        || mysql::ServerError::inside(&error).is_some_and(mysql::ServerError::is_kill);
     if cancelled || Refusal::inside(&error).is_some() {
         Outcome::Refused(error.to_string())
     } else if survivable(&error) {

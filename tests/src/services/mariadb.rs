@@ -40,7 +40,7 @@ const MYSQL_SETTINGS: &str = "
 
 /// The lab's own client speaks only `mysql_native_password`, which MySQL has dropped.
 pub(super) fn password() -> &'static str {
-    if chosen(Kind::Mariadb).is_some() { "" } else { PASSWORD }
+    if is_mysql() { "" } else { PASSWORD }
 }
 
 fn settings() -> Vec<String> {
@@ -50,15 +50,40 @@ fn settings() -> Vec<String> {
     settings.split_whitespace().map(String::from).chain(base).collect()
 }
 
-/// One row of `0`.
-pub(super) fn spin(turns: u64) -> String {
-    match chosen(Kind::Mariadb) {
-        Some(_) => format!("SELECT BENCHMARK({turns}, RAND())"),
-        None => format!(
-            "SELECT count(*) FROM {DATABASE}.seq_1_to_99999999999 WHERE seq <= {turns} AND seq % 2 = 2"
-        ),
-    }
+/// Whether the server is Oracle's.
+pub fn is_mysql() -> bool {
+    chosen(Kind::Mariadb).is_some()
 }
+
+/// A table for a `FROM`, whose column `seq` counts from one.
+pub fn numbers(count: u64) -> String {
+    if !is_mysql() {
+        return format!("{DATABASE}.seq_1_to_{count}");
+    }
+    format!(
+        "(SELECT a.n * 1000 + b.n - 1000 AS seq FROM {DATABASE}.numbers a, {DATABASE}.numbers b
+          WHERE a.n <= {} AND b.n <= 1000 HAVING seq <= {count}) AS numbers",
+        count.div_ceil(1000)
+    )
+}
+
+/// One row of `0`. The servers answer a kill of `BENCHMARK` with that too, so it is a scan.
+pub(super) fn spin(turns: u64) -> String {
+    if !is_mysql() {
+        let all = numbers(99_999_999_999);
+        return format!("SELECT count(*) FROM {all} WHERE seq <= {turns} AND seq % 2 = 2");
+    }
+    format!(
+        "SELECT count(*) FROM {DATABASE}.numbers a, {DATABASE}.numbers b
+         WHERE a.n <= {side} AND b.n <= {side} AND a.n + b.n = 0",
+        side = turns.isqrt()
+    )
+}
+
+/// MySQL has no engine that counts.
+const MYSQL_NUMBERS: &str = "SET cte_max_recursion_depth = 30000;
+    CREATE TABLE IF NOT EXISTS lab.numbers (n int PRIMARY KEY) AS WITH RECURSIVE c (n) AS \
+    (SELECT 1 UNION ALL SELECT n + 1 FROM c WHERE n < 30000) SELECT n FROM c;\n";
 
 /// Runs its arguments with the file `$0` for `/etc/hosts`.
 const WITH_HOSTS: &str = r#"mount --no-mtab --bind "$0" /etc/hosts && exec "$@""#;
@@ -71,7 +96,8 @@ pub(super) fn prepare(lab: &Lab, place: &Place) -> Result<Command> {
     let accounts = format!(
         "CREATE DATABASE IF NOT EXISTS {DATABASE};
         CREATE USER IF NOT EXISTS {USER} IDENTIFIED BY '{password}';
-        GRANT ALL ON *.* TO {USER} WITH GRANT OPTION;\n"
+        GRANT ALL ON *.* TO {USER} WITH GRANT OPTION;\n{}",
+        if is_mysql() { MYSQL_NUMBERS } else { "" }
     );
 
     // The server counts a host's errors only if its address has a name.

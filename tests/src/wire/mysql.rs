@@ -36,6 +36,7 @@ const STRING: [u8; 2] = [0xfd, 0];
 const UTF8MB4: u8 = 45;
 const LARGEST_PACKET: u32 = 0xff_ffff;
 const TOO_MANY_CONNECTIONS: u16 = 1040;
+const INTERRUPTED: u16 = 1317;
 
 /// An ERR packet. It travels inside an [`io::Error`].
 #[derive(Debug)]
@@ -47,6 +48,10 @@ pub struct ServerError {
 impl ServerError {
     pub fn inside(error: &io::Error) -> Option<&Self> {
         error.get_ref()?.downcast_ref()
+    }
+
+    pub fn is_kill(&self) -> bool {
+        self.code == INTERRUPTED
     }
 }
 

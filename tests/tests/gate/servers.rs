@@ -1,5 +1,6 @@
 //! Servers other than PostgreSQL, and several of them behind one daemon.
 
+mod kills;
 mod mariadb;
 mod redis;
 mod refusals;

@@ -89,7 +89,9 @@ fn why_and_throttle(bench: &mut Bench) -> Result<Vec<Row>> {
     for round in 0..bench.rounds(3) {
         let options = bench.gate_options();
         rounds.push(bench.without_gate(|lab| {
-            lab.ask(bad_query::CREATE_INDEX)?;
+            if round > 0 {
+                lab.ask(bad_query::CREATE_INDEX)?;
+            }
             // What the last round left would hide this one's overload.
             let state = tempfile::tempdir_in(lab.dir())?;
             let wrapper = vec![format!("STATE_DIRECTORY={}", state.path().display())];

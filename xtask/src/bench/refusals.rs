@@ -29,7 +29,7 @@ impl Bench<'_> {
 fn capacity(lab: &Lab, kind: &RequestKind) -> Result<f64> {
     const CLIENTS: usize = 4;
     let arrivals = Arrivals::Looping { clients: CLIENTS, span: Duration::from_millis(800) };
-    let pool = Connections::pool(&lab.clients, lab.target(), CLIENTS)?;
+    let pool = Connections::pool(&lab.clients, lab.destination(), CLIENTS)?;
     let report = Requests::patient(arrivals, [kind.clone()]).start(&pool).finish()?;
     Ok(report.throughput(Duration::ZERO))
 }

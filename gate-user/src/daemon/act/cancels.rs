@@ -22,7 +22,8 @@ pub struct Cancels {
     signals: Vec<Signal>,
 }
 
-/// A request that may be a cancel, held back until those that were parked before it are in.
+/// A request that is held back: one that may be a cancel until those that were parked before it
+/// are in, and any until the kill of the one before it has been answered.
 struct Follower {
     id: RecordId,
     since: Instant,
@@ -66,7 +67,8 @@ impl Cancels {
             if oldest.is_some_and(|oldest| oldest <= follower.since) {
                 follower.due = now + HEAD_START;
             }
-            follower.due <= now
+            let backend = table.find(follower.id).and_then(|entry| entry.record.backend());
+            follower.due <= now && !table.held().has(backend)
         });
         due.map(|follower| follower.id).collect()
     }

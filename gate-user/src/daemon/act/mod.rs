@@ -3,6 +3,7 @@
 pub mod cancels;
 pub mod guardian;
 pub mod headroom;
+pub mod killer;
 pub mod parked;
 pub mod probe;
 pub mod quotas;

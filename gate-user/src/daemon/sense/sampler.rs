@@ -104,6 +104,11 @@ impl Sampler {
         Self { layout: layout.into(), backends, hasher, unseen: Duration::ZERO, ticks: 0 }
     }
 
+    /// The PIDs of those that it knows.
+    pub fn backends(&self) -> Vec<u32> {
+        self.backends.keys().copied().collect()
+    }
+
     pub fn sample(&mut self, scene: Scene) -> Vec<Observed> {
         self.ticks += 1;
         self.backends.retain(|&pid, _| scene.roster.task(pid).is_some());

@@ -40,8 +40,13 @@ impl Supervisor {
         let (who, mut lines) = (who(target), Vec::new());
         if let Some(limit) = limit {
             // The server of a gate that has never been attached may yet turn out to be one.
-            gates.retain(|(_, gate)| ["postgres", "unknown"].contains(&gate.protocol.as_str()));
-            ensure!(!gates.is_empty(), "only PostgreSQL's statements can be throttled");
+            gates.retain(|(_, gate)| {
+                ["postgres", "mysql", "unknown"].contains(&gate.protocol.as_str())
+            });
+            ensure!(
+                !gates.is_empty(),
+                "only PostgreSQL's, MariaDB's and MySQL's statements can be throttled"
+            );
             let ports = Vec::from_iter(gates.iter().map(|(_, gate)| gate.port));
             let until = explain::timestamp(self.throttles.set(&ports, target, limit, span)?);
             for (supervised, gate) in &gates {
@@ -124,6 +129,10 @@ fn doubt(gate: &GateSnapshot) -> Option<&'static str> {
         Some("the gate only observes, so this does nothing until `dbweir set mode=enforce`")
     } else if !gate.can_refuse_statements() {
         Some("the gate cannot refuse statements now; `dbweir status` says why")
+    } else if gate.protocol == "mysql" {
+        Some(
+            "on this server only plain reads, with no inner SELECT or view, are stopped, and one of under 2 ms may finish first",
+        )
     } else {
         None
     }

@@ -3,9 +3,18 @@
 //! The servers export small functions for their plugins, each of which returns one field of a
 //! session. They are never called. Their code shows where the fields lie.
 
-use anyhow::{Context, Result, ensure};
-use gate_common::shape::MAX_LENGTH;
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
+use anyhow::{Context, Result, ensure};
+use gate_common::shape::{Kind, MAX_LENGTH, Statement};
+
+use super::{
+    sql,
+    views::{Files, Views},
+};
 use crate::{
     activity::Client,
     kernel::{
@@ -15,7 +24,11 @@ use crate::{
     },
 };
 
+const SOCKET: &str = "mysqld_unix_port";
 const CONNECTION_ID: &str = "thd_get_thread_id";
+/// `sp_instr_hpop::execute` and `sp_instr_cpop::execute`, which both use the running routine.
+const ROUTINE: [&str; 2] =
+    ["_ZN13sp_instr_hpop7executeEP3THDPj", "_ZN13sp_instr_cpop7executeEP3THDPj"];
 /// Only MariaDB exports it.
 const QUERY_ID: &str = "thd_query_id";
 
@@ -29,6 +42,8 @@ struct Names {
     account: &'static str,
     user: &'static str,
     address: &'static str,
+    /// It reads the name of the session's stage.
+    stage: &'static str,
 }
 
 const MARIADB: Names = Names {
@@ -39,6 +54,7 @@ const MARIADB: Names = Names {
     account: "thd_user_name",
     user: "thd_user_name",
     address: "thd_client_ip",
+    stage: "set_thd_stage_info",
 };
 
 const MYSQL: Names = Names {
@@ -49,6 +65,7 @@ const MYSQL: Names = Names {
     account: "_Z24thd_get_security_contextP3THDPP16Security_context",
     user: "_ZNK16Security_context4userEv",
     address: "_ZNK16Security_context2ipEv",
+    stage: "_ZNK3THD9proc_infoERK16System_variables",
 };
 
 pub const THREAD_POOL: &str =
@@ -56,20 +73,30 @@ pub const THREAD_POOL: &str =
 
 /// MariaDB allows 128 characters for a user, of up to three bytes each.
 const MAX_NAME: usize = 384;
+const MAX_PATH: usize = 108;
 /// The user of the server's own sessions, such as a replica's appliers.
 const SYSTEM_USER: &[u8] = b"system user";
+/// The stages in which a read has its plan, as `SHOW PROCESSLIST` names them.
+const RUNNING: [&[u8]; 3] = [b"Sending data", b"Creating sort index", b"executing"];
+const MAX_STAGE: usize = 24;
+/// So many bytes before a statement are searched for the end of an earlier one.
+const LOOK_BEHIND: usize = 64;
 
 /// Where one running server has its sessions' fields.
 #[derive(Clone)]
 pub struct Layout {
-    server: u32,
+    pub server: u32,
     threads: Threads,
+    socket: u64,
+    views: Arc<Mutex<Views>>,
     /// Among a thread's variables.
     session: i64,
     // In a session.
     connection_id: i64,
     query: i64,
     query_id: Option<i64>,
+    routine: i64,
+    stage: Option<i64>,
     database: i64,
     account: i64,
     // In an account.
@@ -82,7 +109,9 @@ pub struct Layout {
 pub struct Glance {
     pub connection_id: u64,
     /// MariaDB's number for the statement. Zero on MySQL.
-    query_id: u64,
+    pub query_id: u64,
+    /// The statement is a step of a procedure, a function or a trigger.
+    pub is_in_routine: bool,
     session: u64,
     query: u64,
     length: u64,
@@ -92,7 +121,7 @@ fn symbols(server: u32) -> Result<(Symbols, Names)> {
     let all = [MARIADB, MYSQL].map(|it| {
         [it.thread_handling, it.session, it.query, it.database, it.account, it.user, it.address]
     });
-    let names = [all.as_flattened(), &[CONNECTION_ID, QUERY_ID]];
+    let names = [all.as_flattened(), &ROUTINE, &[SOCKET, CONNECTION_ID, QUERY_ID, MARIADB.stage, MYSQL.stage]];
     let symbols = Symbols::read(server, &names.concat())?;
     let names = if symbols.get(QUERY_ID).is_ok() { MARIADB } else { MYSQL };
     Ok((symbols, names))
@@ -118,14 +147,21 @@ impl Layout {
             let field = accessor::field(symbols.code(name)?, base);
             field.with_context(|| format!("the server's {name} is not understood"))
         };
-        let offset = |name| anyhow::Ok(field_of(name, Base::Argument)?.offset);
+        let offset = |name| anyhow::Ok(field_of(name, Base::FirstArgument)?.offset);
         let in_account = |name| {
-            let Field { offset, inner } = field_of(name, Base::Argument)?;
+            let Field { offset, inner } = field_of(name, Base::FirstArgument)?;
             anyhow::Ok(inner.unwrap_or(offset))
         };
+        let [routine, again] = ROUTINE.map(|name| field_of(name, Base::SecondArgument));
+        let routine = routine?.offset;
+        ensure!(routine == again?.offset, "the server's stored routines are not understood");
+        let files = if symbols.get(QUERY_ID).is_ok() { Files::Frm } else { Files::Ibd };
         Ok(Self {
             server,
             threads: Threads::of(server).context("the server's threads are not glibc's")?,
+            socket: symbols.get(SOCKET)?.address,
+            // The server works in its data directory.
+            views: Arc::new(Views::new(format!("/proc/{server}/cwd").into(), files).into()),
             session: match symbols.get(names.session)?.thread_offset {
                 Some(offset) => offset,
                 None => field_of(names.session, Base::Thread)?.offset,
@@ -133,11 +169,41 @@ impl Layout {
             connection_id: offset(CONNECTION_ID)?,
             query: offset(names.query)?,
             query_id: symbols.get(QUERY_ID).is_ok().then(|| offset(QUERY_ID)).transpose()?,
+            routine,
+            stage: symbols.code(names.stage).ok().and_then(accessor::first_pointer),
             database: offset(names.database)?,
             account: offset(names.account)?,
             user: in_account(names.user)?,
             address: in_account(names.address)?,
         })
+    }
+
+    pub fn ensure_safe_kills(&self) -> Result<()> {
+        ensure!(self.stage.is_some(), "it cannot be seen when the server has planned a read");
+        Ok(())
+    }
+
+    /// Whether a kill can name the very statement. MySQL's names only its connection.
+    pub fn has_query_ids(&self) -> bool {
+        self.query_id.is_some()
+    }
+
+    /// Whether this statement has been planned, and runs. MariaDB can answer wrongly, with no error,
+    /// if a kill comes any sooner.
+    pub fn is_running(&self, glance: &Glance, statement: &[u8]) -> bool {
+        let stage = || {
+            let [name] = self.fields(glance.session, [self.stage?])?;
+            memory::string(self.server, name, MAX_STAGE)
+        };
+        stage().is_some_and(|stage| RUNNING.contains(&&*stage)) && self.confirms(glance, statement)
+    }
+
+    /// The server's Unix socket, by a path that holds in the daemon's mount namespace.
+    pub fn socket(&self) -> Option<PathBuf> {
+        let [path] = memory::words(self.server, [self.socket])?;
+        let path = String::from_utf8(memory::string(self.server, path, MAX_PATH)?).ok()?;
+        let start = if path.starts_with('/') { "root" } else { "cwd/" };
+        (!path.is_empty()).then(|| format!("/proc/{}/{start}{path}", self.server).into())
     }
 
     /// None for a thread that has no session, or is not this server's.
@@ -147,12 +213,13 @@ impl Layout {
 
     fn glance_at(&self, session: u64) -> Option<Glance> {
         let query_id = self.query_id.unwrap_or_default();
-        let offsets = [query_id, self.connection_id, self.query, self.query + 8];
-        let [query_id, connection_id, query, length] =
+        let offsets = [query_id, self.connection_id, self.query, self.query + 8, self.routine];
+        let [query_id, connection_id, query, length, routine] =
             memory::words(self.server, offsets.map(|it| session.wrapping_add_signed(it)))?;
         Some(Glance {
             connection_id: u64::from(connection_id as u32),
             query_id: if self.query_id.is_some() { query_id } else { 0 },
+            is_in_routine: routine != 0,
             session,
             query,
             length,
@@ -198,6 +265,31 @@ impl Layout {
         matches!(self.byte_after(glance), Some(0 | b';'))
             && self.statement(glance).is_some_and(|again| again == statement)
             && self.glance_at(glance.session) == Some(*glance)
+    }
+
+    /// It is a [`Kind::Read`] only if a kill can do it no harm, and otherwise exempt.
+    pub fn parse(&self, glance: &Glance, text: &[u8]) -> Statement {
+        let statement = sql::read(text);
+        let is_killable = statement.kind == Kind::Read
+            && self.is_alone(glance)
+            && self.client(glance).is_some_and(|client| {
+                let (usual, mut views) = (client.database.as_bytes(), self.views.lock().unwrap());
+                sql::tables(text).is_some_and(|tables| {
+                    tables.iter().all(|(schema, name)| views.is_table(schema.unwrap_or(usual), name))
+                })
+            })
+            && self.glance_at(glance.session) == Some(*glance);
+        Statement { kind: if is_killable { Kind::Read } else { Kind::Exempt }, ..statement }
+    }
+
+    /// Whether the statement is all that its request asked for. The server runs a request of several
+    /// piece by piece, and leaves each piece where it lies.
+    fn is_alone(&self, glance: &Glance) -> bool {
+        let start = glance.query.wrapping_sub(LOOK_BEHIND as u64);
+        let before = memory::bytes(self.server, start, LOOK_BEHIND).unwrap_or_default();
+        !glance.is_in_routine
+            && self.byte_after(glance) == Some(0)
+            && before.trim_ascii_end().last().is_some_and(|&byte| byte != b';')
     }
 
     fn byte_after(&self, glance: &Glance) -> Option<u8> {

@@ -1,18 +1,19 @@
 //! MySQL and MariaDB: one thread for each connection.
 
+mod admin;
 mod gauge;
 mod memory;
-pub mod sql;
+mod sql;
+mod views;
 
 use gate_common::task::Serves;
 
-pub use self::memory::{Glance, Layout};
+pub use self::{
+    admin::{Admin, Victim},
+    memory::{Glance, Layout},
+};
 use super::{Kind, Member, PLAIN, Role};
 use crate::kernel::task;
-
-/// MySQL's kill names only a connection, and could hit its next statement. MariaDB's can name a
-/// statement, but one that comes while it is planned can give a wrong answer, or crash the server.
-pub const UNREFUSABLE: &str = "a kill is not safe on this kind of server";
 
 pub(super) const KIND: Kind = Kind {
     names: &["mariadbd", "mysqld"],

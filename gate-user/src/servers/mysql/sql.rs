@@ -3,6 +3,16 @@
 
 use gate_common::shape::{Kind, MAX_LENGTH, Statement};
 
+/// What may stand before a `(` in a read: keywords, types and built-in functions with no effects.
+/// Any other name may be a stored function, which may write. `BENCHMARK` and `SLEEP` are left out
+/// because they may answer a kill with a result, and no error.
+const HARMLESS: &str = include_str!("harmless.txt");
+/// MariaDB makes a subquery of a list that is this long.
+const MAX_VALUES: usize = 1000;
+/// Words by which a read has effects, or takes locks in order to write.
+const EFFECTS: &str = "into update delete insert replace nextval procedure";
+const CATALOGS: &str = "information_schema performance_schema mysql sys";
+
 const VALUE: &[u8] = b"''";
 /// A value after which the scanner shows no more text. Where a string with a backslash before a
 /// quote ends depends on the session's `sql_mode` and character set.
@@ -22,7 +32,7 @@ enum Token<'s> {
     Sign(u8),
 }
 
-/// Nothing is ever done to these statements, so all are [`Kind::Exempt`].
+/// Only a read can be stopped without harm once it has begun, so all else is [`Kind::Exempt`].
 pub fn read(sql: &[u8]) -> Statement {
     let tokens = tokens(sql);
     let mut statement = Statement::read(&rewrite(&tokens));
@@ -31,7 +41,45 @@ pub fn read(sql: &[u8]) -> Statement {
     if is_cut && !statement.text.ends_with('…') {
         statement.text.push_str(" …");
     }
-    Statement { kind: Kind::Exempt, ..statement }
+    let is_read = matches!(statement.kind, Kind::Read | Kind::Catalog)
+        && !is_cut
+        && only_reads(&tokens)
+        && is_one_block(&tokens)
+        && !reads_catalog(&tokens);
+    statement.kind = if is_read { Kind::Read } else { Kind::Exempt };
+    statement
+}
+
+/// A table's schema, if the statement names one, and its name.
+type Table<'s> = (Option<&'s [u8]>, &'s [u8]);
+
+/// The tables and views of a read that has one `SELECT`. None if they cannot be told.
+pub fn tables(sql: &[u8]) -> Option<Vec<Table<'_>>> {
+    use Token::{Name, Sign, Value, Word};
+    let is = |token, words| matches!(token, Word(word) if is_among(word, words));
+    let code = code(&tokens(sql));
+    let (mut depth, mut is_in_from, mut tables) = (0, false, Vec::new());
+    for at in code.iter().position(|&token| is(token, "select"))?..code.len() {
+        let (before, token) = (code[at - 1], code[at]);
+        depth += i32::from(token == Sign(b'(')) - i32::from(token == Sign(b')'));
+        // After a dot a keyword is a name, and after FOR it is part of a hint.
+        if depth != 0 || token != Sign(b',') && (before == Sign(b'.') || is(before, "for")) {
+            continue;
+        }
+        is_in_from = is(token, "from") || is_in_from && !is(token, "where group having order limit");
+        if is_in_from && (token == Sign(b',') || is(token, "from join straight_join")) {
+            tables.push(match code[at + 1..] {
+                [Word(schema) | Name(schema), Sign(b'.'), Word(name) | Name(name), ..] => {
+                    (Some(schema), name)
+                }
+                // Under ANSI_QUOTES a string may be a name, and so may what begins with a digit.
+                [_, Sign(b'.') | Value { .. }, ..] => return None,
+                [Word(name) | Name(name), ..] => (None, name),
+                _ => return None,
+            });
+        }
+    }
+    Some(tables)
 }
 
 fn tokens(mut sql: &[u8]) -> Vec<Token<'_>> {
@@ -40,6 +88,12 @@ fn tokens(mut sql: &[u8]) -> Vec<Token<'_>> {
         sql = &sql[length.min(sql.len())..];
         Some(token)
     }))
+}
+
+/// Without spaces and comments, but for two spaces at the start, so that each token ends a window of three.
+fn code<'s>(tokens: &[Token<'s>]) -> Vec<Token<'s>> {
+    let code = tokens.iter().filter(|token| !matches!(token, Token::Space | Token::Comment(_)));
+    [Token::Space; 2].iter().chain(code).copied().collect()
 }
 
 /// With its length.
@@ -95,7 +149,7 @@ fn quoted_length(sql: &[u8], has_escapes: bool) -> usize {
     sql.len()
 }
 
-/// The server runs what is in such a comment.
+/// The server runs what is in such a comment. A backup marks its reads with one.
 fn is_executable(comment: &[u8]) -> bool {
     comment.starts_with(b"!") || comment.starts_with(b"M!")
 }
@@ -136,6 +190,45 @@ fn rewrite(tokens: &[Token]) -> Vec<u8> {
     sql
 }
 
+fn is_among(word: &[u8], list: &str) -> bool {
+    list.split_ascii_whitespace().any(|it| it.as_bytes().eq_ignore_ascii_case(word))
+}
+
+fn only_reads(tokens: &[Token]) -> bool {
+    use Token::{Comment, Name, Sign, Space, Word};
+    let code = code(tokens);
+    let first = code.iter().find(|token| !matches!(token, Space | Sign(b'(')));
+    let has_effect = |last: &[Token]| match *last {
+        [.., Sign(b';')] | [.., Sign(b':'), Sign(b'=')] => true,
+        [Sign(b'.'), Word(_), Sign(b'(')] | [_, Name(_), Sign(b'(')] => true,
+        [_, Word(name), Sign(b'(')] => !is_among(name, HARMLESS),
+        [_, Word(next), Word(value)] if is_among(next, "next") && is_among(value, "value") => true,
+        [.., Word(word)] => is_among(word, EFFECTS),
+        _ => false,
+    };
+    matches!(first, Some(Word(word)) if is_among(word, "select"))
+        && !code.windows(3).any(has_effect)
+        && !tokens.iter().any(|token| matches!(token, Comment(text) if is_executable(text)))
+}
+
+/// An inner query may run while the outer one is planned, and a kill must not come then.
+fn is_one_block(tokens: &[Token]) -> bool {
+    let selects = tokens
+        .iter()
+        .filter(|it| matches!(it, Token::Word(word) if is_among(word, "select values table")));
+    let values = tokens.iter().filter(|it| matches!(it, Token::Value { .. }));
+    selects.count() == 1 && values.count() < MAX_VALUES
+}
+
+fn reads_catalog(tokens: &[Token]) -> bool {
+    tokens.windows(2).any(|pair| match *pair {
+        [Token::Word(schema) | Token::Name(schema), Token::Sign(b'.')] => {
+            is_among(schema, CATALOGS)
+        }
+        _ => false,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use gate_common::shape::Hash;
@@ -163,9 +256,48 @@ mod tests {
     }
 
     #[test]
-    fn a_statement_that_was_cut_short_says_so() {
+    fn only_what_surely_writes_nothing_is_a_read() {
+        let reads = "select * from t|(select a from t)\
+            |select count(*) from t join (u, v) using (a) where a in (1) -- update, select\
+            |select `update`, 'into', next, cast(a as decimal(3, 1)) from t use index (i)";
+        let risky = "select * from information_schema.processlist|select sleep(1)\
+            |select * from `performance_schema`.threads|select (select a from t)\
+            |select * from t where not exists (select 1)|select a from t union select 1\
+            |select * from t join (select a from u group by a) d using (a)\
+            |select * from (values (1)) d|with x as (select 1) select * from x";
+        let others = "|select 1|select @@version|begin|show status|call p()|kill query id 1|do f()\
+            |insert into t select * from u|update t set a = 1|replace t select * from u\
+            |select f(a) from t|select d.count (a) from t|select `count`(a) from t\
+            |select get_lock('a', 1)|select benchmark(9, 1)|select last_insert_id(a) from t\
+            |select next value for s from t|select s.nextval from t|select @a := a from t\
+            |select * from t for update|select a into @a from t|select * from t into outfile 'f'\
+            |select * from t; select 1|select /*!40001 SQL_NO_CACHE */ * from t\
+            |with x as (select 1) delete from t|analyze select * from t|set @a = (select a from t)";
+        for (kind, all) in [(Kind::Read, reads), (Kind::Exempt, risky), (Kind::Exempt, others)] {
+            for sql in all.split('|') {
+                assert_eq!(parse(sql).kind, kind, "{sql}");
+            }
+        }
         let long = parse(&format!("select * from t where a = '{}", "x".repeat(MAX_LENGTH)));
-        assert_eq!(long.text, "select * from t where a = ? …");
+        assert_eq!((&*long.text, long.kind), ("select * from t where a = ? …", Kind::Exempt));
+    }
+
+    #[test]
+    fn every_table_is_listed_or_none_is() {
+        let show = |(schema, name): Table| {
+            format!("{}/{}", schema.unwrap_or_default().escape_ascii(), name.escape_ascii())
+        };
+        for (sql, expected) in [
+            ("select a, extract(day from b) from `s`.t, u group by a, b", Some("s/t /u")),
+            ("select * from t join u on (t.a = u.a) and t.order, v where a", Some("/t /u /v")),
+            ("(select * from t use index for order by (i, j) straight_join u)", Some("/t /u")),
+            ("select * from t join \"v\"", None),
+            ("select * from t join (u, v)", None),
+            ("select * from s.1st", None),
+        ] {
+            let listed = tables(sql.as_bytes()).map(|it| Vec::from_iter(it.into_iter().map(show)));
+            assert_eq!(listed.map(|it| it.join(" ")).as_deref(), expected, "{sql}");
+        }
     }
 
     /// A value or a comment, with the word `secret` among whatever might end it early.

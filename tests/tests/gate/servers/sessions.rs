@@ -44,8 +44,6 @@ fn why_and_top_name_one_shape_for_text_and_prepared_statements_under_tls() -> Re
     assert!(!why()?.contains("\"application\""));
     assert!(statement.ends_with(")) AS `the culprit`"), "{cause:#}");
 
-    assert!(gate.status()?.statements.unrefusable.is_some_and(|why| why.contains("not safe")));
-
     let mut top = Terminal::open(&lab, &gate.command("top")?)?;
     let address = lab.client_address().to_string();
     top.wait_until("both users and their one shape are shown", |screen| {

@@ -5,7 +5,8 @@ use std::{thread, time::Duration};
 use anyhow::{Result, ensure};
 use lab::{
     Lab,
-    client::{RunningLoad, Session},
+    client::{Conversation, RunningLoad},
+    services::{Kind, mariadb},
 };
 
 use super::capacity;
@@ -38,21 +39,32 @@ const OLDEST_CULPRIT: &str = "
     FROM pg_stat_activity
     WHERE state = 'active' AND query LIKE '%FROM orders%' AND pid <> pg_backend_pid()";
 
+const OLDEST_ON_MARIADB: &str = "
+    SELECT coalesce(max(time_ms), 0) / 1000 FROM information_schema.processlist
+    WHERE info LIKE '%FROM orders%' AND id <> connection_id()";
+
+const OLDEST_ON_MYSQL: &str = "
+    SELECT coalesce(max(timer_wait), 0) / 1e12 FROM performance_schema.events_statements_current
+    WHERE end_event_id IS NULL AND sql_text LIKE 'SELECT sum%'";
+
 pub fn cases() -> Vec<Case> {
     let usual = bad_query::USUAL;
     let case = |name: &str, bad| {
-        Case::new(format!("pool-bad-query-{name}"), move |bench| {
+        Case::new(name, move |bench| {
             bad_query::create_table(&bench.lab)?;
             measure(bench, bad)
         })
     };
     vec![
-        case("scan", usual),
-        case("minute", MINUTE),
+        case("pool-bad-query-scan", usual),
+        case("pool-bad-query-minute", MINUTE),
         Case::new("pool-bad-query-parallel", parallel),
-        case("2000-shapes", BadQuery { shapes: 1999, ..usual }),
-        case("impatient-scan", BadQuery { impatient: true, ..usual }),
-        case("impatient-minute", BadQuery { impatient: true, ..MINUTE }),
+        case("pool-bad-query-2000-shapes", BadQuery { shapes: 1999, ..usual }),
+        case("pool-bad-query-impatient-scan", BadQuery { impatient: true, ..usual }),
+        case("pool-bad-query-impatient-minute", BadQuery { impatient: true, ..MINUTE }),
+        case("mysql-bad-query-scan", usual).on([Kind::Mariadb]),
+        case("mysql-bad-query-impatient", BadQuery { impatient: true, ..usual })
+            .on([Kind::Mariadb]),
     ]
 }
 
@@ -121,22 +133,28 @@ fn measure(bench: &mut Bench, bad: BadQuery) -> Result<Vec<Row>> {
 /// How many culprits a second fit in the CPU time that the others leave.
 fn room_for_culprit(lab: &Lab, bad: BadQuery) -> Result<f64> {
     let left = 1.0 - bad_query::OTHERS_PER_SECOND / capacity(lab, &bad.others(lab))?;
-    lab.ask(DROP_INDEX)?;
+    lab.ask(&bad_query::drop_index(lab))?;
     let alone = capacity(lab, &bad.culprit())?;
     lab.ask(CREATE_INDEX)?;
     Ok(left * alone)
 }
 
 fn run(lab: &Lab, bad: BadQuery, span: Duration) -> Result<Round> {
-    let (mut operator, cgroup) = (lab.connect()?, lab.database_cgroup()?);
+    let mut operator = Conversation::open(&lab.clients, lab.destination())?;
+    let cgroup = lab.database_cgroup()?;
+    let oldest = match lab.services[..] {
+        [] => OLDEST_CULPRIT,
+        _ if mariadb::is_mysql() => OLDEST_ON_MYSQL,
+        _ => OLDEST_ON_MARIADB,
+    };
     let Running { culprit, others } = bad.start(lab, MAX_SPAN)?;
     thread::sleep(CALM);
-    operator.query(DROP_INDEX)?;
+    operator.ask(&bad_query::drop_index(lab))?;
     thread::sleep(ONSET);
     let (from, cpu_before) = (others.elapsed(), cgroup.cpu_time()?);
-    let longest = longest_culprit(&mut operator, &others, from + span)?;
+    let longest = longest_culprit(&mut operator, oldest, &others, from + span)?;
     let (to, cpu) = (others.elapsed(), cgroup.cpu_time()? - cpu_before);
-    operator.query(CREATE_INDEX)?;
+    operator.ask(CREATE_INDEX)?;
     let cured = others.elapsed();
     thread::sleep(2 * RECOVERY);
     let (culprit, others) = (culprit.abandon(), others.abandon());
@@ -158,13 +176,14 @@ fn run(lab: &Lab, bad: BadQuery, span: Duration) -> Result<Round> {
 }
 
 fn longest_culprit(
-    operator: &mut Session,
+    operator: &mut Conversation,
+    oldest: &str,
     load: &RunningLoad,
     until: Duration,
 ) -> Result<Duration> {
     let mut longest = 0.0_f64;
     while load.elapsed() < until {
-        longest = longest.max(operator.value(OLDEST_CULPRIT)?.parse()?);
+        longest = longest.max(operator.ask(oldest)?.concat().parse()?);
         thread::sleep(LOOK_EVERY);
     }
     Ok(Duration::from_secs_f64(longest))

@@ -3,7 +3,10 @@
 use std::{thread, time::Duration};
 
 use anyhow::Result;
-use lab::client::{Arrivals, Connections, RequestKind, Requests};
+use lab::{
+    client::{Arrivals, Connections, RequestKind, Requests},
+    services::Kind,
+};
 
 use super::capacity;
 use crate::{
@@ -47,16 +50,22 @@ pub fn cases() -> Vec<Case> {
     }
     let cost = Duration::from_millis(20);
     plans.push(Plan { overload: 3.0, cost, transaction: false, pool: 64, impatient: true });
-    Vec::from_iter(plans.into_iter().map(|plan| {
+    let case = |server: &str, plan| {
         let Plan { overload, cost, pool, .. } = plan;
         let manner = match plan {
             Plan { impatient: true, .. } => "impatient",
             Plan { transaction: true, .. } => "txn",
             _ => "alone",
         };
-        let name = format!("pool-overload-{overload}x-{cost:?}-{manner}-{pool}");
+        let name = format!("{server}-overload-{overload}x-{cost:?}-{manner}-{pool}");
         Case::new(name, move |bench| measure(bench, plan))
-    }))
+    };
+    let on_mariadb = [(10, 16), (10, 64), (20, 256), (100, 64)].map(|(millis, pool)| {
+        let cost = Duration::from_millis(millis);
+        let plan = Plan { overload: 3.0, cost, transaction: false, pool, impatient: false };
+        case("mysql", plan).on([Kind::Mariadb])
+    });
+    plans.into_iter().map(|plan| case("pool", plan)).chain(on_mariadb).collect()
 }
 
 fn measure(bench: &mut Bench, plan: Plan) -> Result<Vec<Row>> {
@@ -67,7 +76,7 @@ fn measure(bench: &mut Bench, plan: Plan) -> Result<Vec<Row>> {
     for _ in 0..bench.rounds(1) {
         let capacity = bench.without_gate(|lab| capacity(lab, &kind))?;
         let report = bench.refusing(|lab| {
-            let pool = Connections::pool(&lab.clients, lab.target(), plan.pool)?;
+            let pool = Connections::pool(&lab.clients, lab.destination(), plan.pool)?;
             let offer = |times: f64, span| {
                 let arrivals = Arrivals::steady(times * capacity, span);
                 let requests = Requests::new(arrivals, [kind.clone()], DEADLINE);
@@ -90,8 +99,10 @@ fn measure(bench: &mut Bench, plan: Plan) -> Result<Vec<Row>> {
     let failed = rounds.iter().map(|(_, it)| it.total().failed() as f64);
     let p99 =
         rounds.iter().map(|(_, it)| percentile(&it.summary(window.clone()).answer_latency, 99));
+    // MariaDB's statements have begun by the time that they are stopped.
+    let least = if bench.lab.services.is_empty() { 0.9 } else { 0.85 };
     Ok(vec![
-        Row::ratio("goodput, /s", goodput, Target::AtLeast(0.9)),
+        Row::ratio("goodput, /s", goodput, Target::AtLeast(least)),
         Row::absolute("broken connections and other errors", failed, Target::AtMost(0.0)),
         Row::absolute("answer p99, ms", p99, Target::None),
     ])

@@ -132,6 +132,7 @@ impl Enforcer {
         let pid = it.sample.pid;
         let Some(backend) = scene.table.backends.get(pid.into()) else { return };
         backend.order_cancel(ticket);
+        // Other servers' orders are taken by the killer.
         if let Layout::Postgres(layout) = layout {
             task::poke(pid, || layout.glance(pid).is_some_and(|glance| glance.born == it.born));
         }
