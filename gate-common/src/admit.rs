@@ -34,6 +34,16 @@ pub fn claim(env: &impl Env, lane: Lane, hint: u64, awaits: Awaits) -> Option<En
     Some(entry)
 }
 
+/// Whether a SYN that has no record is to get a reset, without the daemon. `dice` is random.
+pub fn is_rejected(env: &impl Env, origin: Origin, dice: u16) -> bool {
+    let table = env.table();
+    let rejected = table.rejects().hits(origin.client, dice)
+        && table.treatment(origin.class) == Treatment::Usual
+        && !table.is_stale(env.now());
+    env.stats().rejected[origin.class.index()].add(rejected.into());
+    rejected
+}
+
 /// Counts a new connection, and claims its record.
 pub fn offer(env: &impl Env, origin: Origin, syn: Seq) -> Option<Entry<'_>> {
     env.stats().offered[origin.class.index()].add(1);

@@ -90,6 +90,8 @@ pub struct Holds {
 pub struct Stats {
     /// New connections.
     pub offered: [Word; CLASSES],
+    /// Those beside them that the kernel side turned away by itself.
+    pub rejected: [Word; CLASSES],
     /// While observing: what found no slot, and the new connections among them in an overload.
     pub would_wait: [Word; CLASSES],
     pub at_risk: [Word; CLASSES],

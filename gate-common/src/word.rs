@@ -57,15 +57,32 @@ mod host {
 mod bpf {
     use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_or, atomic_xadd};
 
-    // Loads and stores are plain ones: acquire and release instructions need Linux 6.15. Whatever
-    // must be seen in order is published by one of the three operations that follow them.
+    /// x86-64 keeps loads in order, and stores. Elsewhere that takes a barrier, since acquire and
+    /// release instructions need Linux 6.15. An atomic on the stack is one, and shares no cache line.
+    #[inline(always)]
+    fn keep_order() {
+        #[cfg(not(bpf_target_arch = "x86_64"))]
+        // SAFETY: it changes only the register that it names, and a word that is on the stack.
+        unsafe {
+            let mut word = 0u64;
+            core::arch::asm!(
+                "{0} = atomic_fetch_add((u64 *)({1} + 0), {0})",
+                inout(reg) 0u64 => _,
+                in(reg) &raw mut word,
+            );
+        }
+    }
+
     impl super::Word {
         pub fn get(&self) -> u64 {
             // SAFETY: the pointer is aligned and valid for as long as `self`.
-            unsafe { self.0.as_ptr().read_volatile() }
+            let value = unsafe { self.0.as_ptr().read_volatile() };
+            keep_order();
+            value
         }
 
         pub fn set(&self, value: u64) {
+            keep_order();
             // SAFETY: as in `get`, and the atomic's interior mutability allows the write.
             unsafe { self.0.as_ptr().write_volatile(value) }
         }

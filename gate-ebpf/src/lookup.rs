@@ -1,11 +1,16 @@
-//! Steers a shed connection to the refuser.
+//! Steers a shed connection to the refuser, and rejects those that it has no time for.
 
-use aya_ebpf::{bindings::sk_action::SK_PASS, macros::sk_lookup, programs::SkLookupContext};
+use aya_ebpf::{
+    bindings::sk_action::{SK_DROP, SK_PASS},
+    helpers::bpf_get_prandom_u32,
+    macros::sk_lookup,
+    programs::SkLookupContext,
+};
 use aya_log_ebpf::warn;
 use gate_common::{
     abi::{REFUSER_V4, REFUSER_V6},
-    admit::Env,
-    record::State,
+    admit::{self, Env},
+    record::{RecordId, State},
     segment::Tuple,
     table::STEER_FOR,
 };
@@ -14,6 +19,7 @@ use crate::{
     callers::{self, Call},
     env::Kernel,
     maps::{HANDSHAKES, REFUSERS, port},
+    origin,
     socket::{AF_INET, address},
 };
 
@@ -22,11 +28,10 @@ const IPPROTO_TCP: u32 = 6;
 #[sk_lookup]
 pub fn lookup(ctx: SkLookupContext) -> u32 {
     crate::stack::zero();
-    steer(&ctx);
-    SK_PASS
+    steer(&ctx).unwrap_or(SK_PASS)
 }
 
-fn steer(ctx: &SkLookupContext) -> Option<()> {
+fn steer(ctx: &SkLookupContext) -> Option<u32> {
     let raw = ctx.lookup;
     // SAFETY: these are the fields of the program's context.
     let (family, tuple) = unsafe {
@@ -43,7 +48,11 @@ fn steer(ctx: &SkLookupContext) -> Option<()> {
     };
     let kernel = Kernel::get()?;
     // SAFETY: the value is copied at once.
-    let entry = kernel.table().find(unsafe { HANDSHAKES.get(tuple) }?.id)?;
+    let id = unsafe { HANDSHAKES.get(tuple) }.map_or(RecordId::NONE, |known| known.id);
+    let Some(entry) = kernel.table().find(id) else {
+        // TCP answers a SYN for which it finds no socket with a reset.
+        return (id != RecordId::BYPASS && rejects(&kernel, &tuple.client)).then_some(SK_DROP);
+    };
     let now = kernel.now();
     match entry.state() {
         // Ingress would not see this replay if the database had just stopped listening.
@@ -66,5 +75,17 @@ fn steer(ctx: &SkLookupContext) -> Option<()> {
         }
         _ => {}
     }
-    Some(())
+    None
+}
+
+fn rejects(kernel: &Kernel, client: &[u8; 16]) -> bool {
+    // SAFETY: the helper takes no arguments.
+    let dice = || unsafe { bpf_get_prandom_u32() } as u16;
+    let rejected = kernel.table().rejects().is_in_use()
+        && admit::is_rejected(kernel, origin::by_address(*client), dice());
+    if rejected {
+        callers::count(client, Call::Offered);
+        callers::count(client, Call::Shed);
+    }
+    rejected
 }

@@ -12,6 +12,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use self::debian::Kernel;
 
+/// The least that a lab needs.
+pub const CPUS: u32 = 2;
+
 /// A guest that has not ended after this many seconds hangs.
 const HANG: &str = "600";
 /// How `timeout` says that it ended its program.
@@ -27,14 +30,19 @@ const BOOT_OPTIONS: &str = "console=ttyS0 quiet oops=panic panic_on_warn=1 panic
 const REFUSED: &str = "the kernel refused";
 
 /// `arguments` are qemu's, and `options` the kernel's.
-pub fn boot(kernel: &Kernel, arguments: &[impl AsRef<OsStr>], options: &str) -> Result<()> {
+pub fn boot(
+    kernel: &Kernel,
+    cpus: u32,
+    arguments: &[impl AsRef<OsStr>],
+    options: &str,
+) -> Result<()> {
     let (release, start) = (&kernel.release, Instant::now());
     eprintln!("Booting Linux {release}");
     let output = Command::new("timeout")
         // In the foreground, Ctrl-C reaches the guest too.
         .args(["--foreground", "--kill-after=5", HANG, "qemu-system-x86_64"])
-        // Emulation needs no privilege, and works inside a virtual machine. A lab needs two CPUs.
-        .args(["-accel", "tcg", "-smp", "2", "-m", "1536", "-no-reboot"])
+        // Emulation needs no privilege, and works inside a virtual machine.
+        .args(["-accel", "tcg", "-smp", &cpus.to_string(), "-m", "1536", "-no-reboot"])
         .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"])
         .args(["-append", &format!("{BOOT_OPTIONS} {options}")])
         .arg("-kernel")

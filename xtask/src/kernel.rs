@@ -15,6 +15,7 @@ use crate::{
 /// tests, it only loads every program.
 pub fn test(
     series: &[String],
+    cpus: u32,
     binary: &Path,
     tests: Option<&Path>,
     filter: Option<&str>,
@@ -30,7 +31,7 @@ pub fn test(
     for (kernels, tests) in [(to_load, None), (to_test, tests)] {
         if !kernels.is_empty() {
             let initramfs = initramfs::build(&kernels, binary, tests)?;
-            failures.extend(boot_all(&kernels, initramfs.path(), filter));
+            failures.extend(boot_all(&kernels, cpus, initramfs.path(), filter));
         }
     }
     ensure!(failures.is_empty(), "{}", failures.join("; "));
@@ -38,11 +39,11 @@ pub fn test(
 }
 
 /// Returns the failures.
-fn boot_all(kernels: &[Kernel], initramfs: &Path, filter: Option<&str>) -> Vec<String> {
+fn boot_all(kernels: &[Kernel], cpus: u32, initramfs: &Path, filter: Option<&str>) -> Vec<String> {
     let (arguments, options) =
         (&["-initrd".as_ref(), initramfs], &format!("-- {}", filter.unwrap_or_default()));
     thread::scope(|scope| {
-        let boot = |kernel| scope.spawn(move || guest::boot(kernel, arguments, options));
+        let boot = |kernel| scope.spawn(move || guest::boot(kernel, cpus, arguments, options));
         let guests = Vec::from_iter(kernels.iter().map(boot));
         let outcomes = guests.into_iter().map(|guest| guest.join().expect("booting cannot panic"));
         outcomes.filter_map(Result::err).map(|error| format!("{error:#}")).collect()

@@ -1,18 +1,12 @@
-//! Sets up, tests, demonstrates and measures dbweir. It builds without the eBPF toolchain.
+//! Sets up, builds, and runs the tests and the measurements. It builds without the eBPF toolchain.
 
-mod abuse;
-mod bad_query;
-mod bench;
-mod demo;
 mod guest;
 mod kernel;
-mod load;
+mod measure;
 mod package;
 mod setup;
 mod shell;
-mod storm;
 mod systemd;
-mod table;
 mod test;
 
 use std::process::ExitCode;
@@ -20,12 +14,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use measure::Arguments;
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 struct Cli {
-    /// Set by the run that has built the binary, for the run that it starts as root
-    #[arg(long, hide = true)]
-    built: bool,
     #[command(subcommand)]
     task: Task,
 }
@@ -35,20 +28,19 @@ enum Task {
     /// Install what is missing to build and test dbweir
     Setup,
     /// Overload a throw-away PostgreSQL in two ways, without the gate and with it
-    Demo(demo::Options),
+    Demo(Arguments),
     /// Run the unit tests, then the real binary against real databases
     Test(test::Options),
+    /// Score the gate and its alternatives in ten outages
+    Drills(Arguments),
     /// Measure the gate against no gate, and against its targets
-    Bench(bench::Options),
+    Bench(Arguments),
     /// Check transactions through kills, freezes, reloads, restarts and packet loss
-    Abuse(abuse::Options),
+    Abuse(Arguments),
     /// Offer a server queries in open loop, each on a new connection or over a pool
-    Load(load::Options),
+    Load(Arguments),
     /// Make a .deb, an .rpm and a tarball in target/package
     Package,
-    /// Started by the bench
-    #[command(subcommand, hide = true)]
-    Stopwatch(bench::Stopwatch),
 }
 
 fn main() -> ExitCode {
@@ -64,21 +56,17 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> Result<()> {
     match cli.task {
         Task::Setup => setup::run(),
-        Task::Load(options) => load::run(options),
-        Task::Stopwatch(stopwatch) => stopwatch.run(),
         Task::Package => package::run(),
         Task::Test(options) => test::run(&options),
-        Task::Bench(options) if options.queue => {
+        Task::Bench(Arguments { words }) if words == ["--queue"] => {
             shell::run(shell::cargo().args(["bench", "--package=dbweir", "--bench=queue"]))
         }
-        Task::Bench(options) if options.list => bench::list(&options),
-        Task::Bench(options) if !cli.built => {
-            bench::prepare(&options)?;
-            shell::rerun_as_root(&shell::build()?)
+        Task::Bench(_) => {
+            setup::install_services()?;
+            setup::install_drivers()?;
+            setup::install_peers().and_then(|()| measure::run())
         }
-        Task::Demo(_) | Task::Abuse(_) if !cli.built => shell::rerun_as_root(&shell::build()?),
-        Task::Abuse(options) => abuse::run(&options),
-        Task::Demo(options) => demo::run(&options),
-        Task::Bench(options) => bench::run(&options),
+        Task::Drills(_) => setup::install_peers().and_then(|()| measure::run()),
+        Task::Demo(_) | Task::Abuse(_) | Task::Load(_) => measure::run(),
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lab::process::Run;
+use programs::Run;
 
 use crate::{setup, shell};
 
@@ -35,7 +35,7 @@ pub fn build(binary: &Path) -> Result<Packages> {
     let out = emptied("package")?;
     let mut command = Command::new(cargo_deb);
     command.args(["--package=dbweir", "--no-build", "--fast", "--compress-type=gz", "--output"]);
-    let deb = PathBuf::from(command.arg(&out).current_dir(shell::workspace()).run()?.trim());
+    let deb = PathBuf::from(command.arg(&out).current_dir(programs::workspace()).run()?.trim());
 
     let scratch = tempfile::tempdir_in(&out)?;
     let name = format!("dbweir-{VERSION}");
@@ -64,7 +64,7 @@ fn generate(binary: &Path, dir: &Path) -> Result<()> {
     strip.args(["--remove-section=.comment", "-o"]).arg(dir.join("dbweir")).arg(binary).run()?;
     Command::new(binary).arg("generate").arg(dir).run()?;
 
-    let page = fs::read_to_string(shell::workspace().join("docs/configuration.md"))?;
+    let page = fs::read_to_string(programs::workspace().join("docs/configuration.md"))?;
     let (_, format) = page.split_once(FILE_FORMAT).context("the manual's headings have changed")?;
     let text = format!("## Name\n\ndbweir.toml - the gates of dbweir(1)\n\n## Description{format}");
     fs::write(dir.join("dbweir.toml.md"), text.replace("\n##", "\n#").replacen("##", "#", 1))?;
@@ -83,6 +83,6 @@ fn rpm(tree: &Path, scratch: &Path, out: &Path) -> Result<PathBuf> {
     }
     command.args(["--define", &format!("dbweir_version {VERSION}")]);
     command.args(["--define", &format!("_rpmfilename {name}"), "--nodeps", "-bb"]);
-    command.arg(shell::workspace().join("packaging/dbweir.spec")).run()?;
+    command.arg(programs::workspace().join("packaging/dbweir.spec")).run()?;
     Ok(out.join(name))
 }

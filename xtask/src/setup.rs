@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lab::{drivers, process::Run};
+use programs::Run;
 
 use crate::shell;
 
@@ -100,11 +100,11 @@ impl Sign {
         match self {
             Self::Program(name) => has_program(name),
             Self::Header(name) => Path::new("/usr/include").join(name).exists(),
-            Self::Jar(name) => drivers::jar(name).exists(),
+            Self::Jar(name) => programs::jar(name).exists(),
             Self::PythonModule(name) => {
-                Command::new(drivers::PYTHON).args(["-c", &format!("import {name}")]).run().is_ok()
+                Command::new(programs::PYTHON).args(["-c", &format!("import {name}")]).run().is_ok()
             }
-            Self::PostgresServer => lab::postgres::bin_dir().is_some(),
+            Self::PostgresServer => programs::postgres_bin().is_some(),
         }
     }
 }
@@ -163,14 +163,14 @@ pub fn install_drivers() -> Result<()> {
     install_packages(DRIVERS)?;
     let npm = |verb| {
         let mut command = Command::new("npm");
-        command.args([verb, NODE_POSTGRES, "--prefix"]).arg(drivers::npm_prefix());
+        command.args([verb, NODE_POSTGRES, "--prefix"]).arg(programs::npm_prefix());
         command
     };
     if npm("list").run().is_ok() {
         return Ok(());
     }
     eprintln!("Installing {NODE_POSTGRES} from npm");
-    fs::create_dir_all(drivers::npm_prefix())?;
+    fs::create_dir_all(programs::npm_prefix())?;
     shell::run(npm("install").args(["--ignore-scripts", "--no-audit", "--no-fund"]))
 }
 
@@ -206,7 +206,7 @@ pub fn update_package_lists() {
 }
 
 fn apt() -> Command {
-    let mut command = shell::as_root("DEBIAN_FRONTEND", "noninteractive");
+    let mut command = programs::as_root(&["DEBIAN_FRONTEND=noninteractive".into()]);
     command.args(["apt-get", "--quiet"]);
     command
 }

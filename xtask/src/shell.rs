@@ -1,22 +1,15 @@
-//! Running cargo as the user, and only what needs it as root.
+//! Running cargo, and other programs in plain view.
 
 use std::{
     env,
-    ffi::OsStr,
-    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
-use lab::{gate::BINARY_VARIABLE, process::describe};
-use nix::unistd::geteuid;
+use programs::{BINARY_VARIABLE, describe, workspace};
 
 use crate::setup;
-
-pub fn workspace() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
-}
 
 /// The one that this program is in, wherever that has been put.
 pub fn target_dir() -> Result<PathBuf> {
@@ -45,38 +38,17 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// The words that run what follows them as root, with one variable set.
-pub fn root_prefix(variable: &str, value: impl AsRef<OsStr>) -> Vec<String> {
-    let sudo = (!geteuid().is_root()).then(|| "sudo".into());
-    let setting = format!("{variable}={}", value.as_ref().display());
-    sudo.into_iter().chain(["env".into(), setting]).collect()
-}
-
-pub fn as_root(variable: &str, value: impl AsRef<OsStr>) -> Command {
-    let words = root_prefix(variable, value);
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]);
-    command
+/// The setting that makes the lab run this binary.
+pub fn naming(binary: &Path) -> String {
+    format!("{BINARY_VARIABLE}={}", binary.display())
 }
 
 /// Sets up, then builds the release binary, unless the environment names another to use.
 pub fn build() -> Result<PathBuf> {
     setup::install_essentials()?;
     if env::var_os(BINARY_VARIABLE).is_some() {
-        return lab::gate::binary();
+        return programs::binary();
     }
     run(cargo().args(["build", "--release", "--package", "dbweir"]))?;
     Ok(target_dir()?.join("release/dbweir"))
-}
-
-/// Replaces this process with the same task, run as root on `binary`.
-pub fn rerun_as_root(binary: &Path) -> Result<()> {
-    if !geteuid().is_root() {
-        eprintln!(
-            "The lab makes cgroups and network namespaces and loads eBPF, so it runs under sudo."
-        );
-    }
-    let mut command = as_root(BINARY_VARIABLE, binary);
-    command.arg(env::current_exe()?).arg("--built").args(env::args_os().skip(1));
-    Err(command.exec()).context("cannot run the lab as root")
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lab::process::Run;
+use programs::Run;
 
 use crate::{
     guest::{self, Kernel},
@@ -51,13 +51,18 @@ pub fn test(deb: &Path) -> Result<()> {
     // Only root can give the files their owners.
     let fill = r#"mkdir root && tar -xf "$1" -C root && cp -r added/. root &&
                   mkfs.ext4 -q -d root disk 2G; status=$?; rm -rf root; chmod a+r disk; exit $status"#;
-    let mut command = shell::as_root("LC_ALL", "C");
+    let mut command = programs::as_root(&["LC_ALL=C".into()]);
     shell::run(command.args(["sh", "-c", fill, "sh"]).arg(debian(&cache)?).current_dir(&scratch))?;
 
     // Debian's kernels for virtual machines need no module for NVMe.
     let drive = format!("file={},format=raw,if=none,id=disk,snapshot=on", disk.display());
     let options = "root=/dev/nvme0n1 rw systemd.wants=test.service systemd.getty_auto=no";
-    guest::boot(&kernel, &["-drive", &drive, "-device", "nvme,serial=1,drive=disk"], options)
+    guest::boot(
+        &kernel,
+        guest::CPUS,
+        &["-drive", &drive, "-device", "nvme,serial=1,drive=disk"],
+        options,
+    )
 }
 
 /// A tarball of Debian's files, made once.
@@ -65,7 +70,7 @@ fn debian(cache: &Path) -> Result<PathBuf> {
     let (tarball, partial) = (cache.join("debian.tar"), cache.join("partial.tar"));
     if !tarball.exists() {
         eprintln!("Bootstrapping Debian 12, as root");
-        let mut command = shell::as_root("LC_ALL", "C");
+        let mut command = programs::as_root(&["LC_ALL=C".into()]);
         command.args(["mmdebstrap", "--variant=essential", "--include", PACKAGES, "bookworm"]);
         shell::run(command.arg(&partial))?;
         fs::rename(partial, &tarball)?;
@@ -81,9 +86,9 @@ fn released(cache: &Path) -> Result<PathBuf> {
         fs::create_dir_all(&source)?;
         let mut export = Command::new("sh");
         export.args(["-c", r#"git archive "$1" | tar -x -C "$2""#, "sh", RELEASED]).arg(&source);
-        export.current_dir(shell::workspace()).run()?;
+        export.current_dir(programs::workspace()).run()?;
         let mut cargo = shell::cargo();
-        cargo.args(["xtask", "package"]).env_remove(lab::gate::BINARY_VARIABLE);
+        cargo.args(["xtask", "package"]).env_remove(programs::BINARY_VARIABLE);
         let made = cargo.current_dir(&source).env_remove("CARGO_TARGET_DIR").run()?;
         fs::copy(made.lines().find(|it| it.ends_with(".deb")).context("it made no .deb")?, &deb)?;
         fs::remove_dir_all(source)?;

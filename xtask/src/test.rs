@@ -6,10 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::Args;
-use lab::{gate::BINARY_VARIABLE, process::Run};
+use clap::{Args, value_parser};
+use programs::Run;
 
-use crate::{kernel, package, setup, shell, systemd};
+use crate::{guest, kernel, package, setup, shell, systemd};
 
 #[derive(Args)]
 pub struct Options {
@@ -19,6 +19,9 @@ pub struct Options {
     /// series runs the tests, and the oldest must load every program
     #[arg(long, value_name = "SERIES", value_delimiter = ',')]
     kernel: Vec<String>,
+    /// Give each guest so many CPUs, and its database all but one of them
+    #[arg(long, requires = "kernel", default_value_t = guest::CPUS, value_parser = value_parser!(u32).range(2..))]
+    cpus: u32,
     /// Only load the programs, on the newest kernels too
     #[arg(long, requires = "kernel")]
     load_only: bool,
@@ -36,7 +39,7 @@ pub fn run(options: &Options) -> Result<()> {
         return on_this_kernel(&binary, filter);
     }
     let tests = (!options.load_only).then(build_kernel_tests).transpose()?;
-    kernel::test(&options.kernel, &binary, tests.as_deref(), filter)
+    kernel::test(&options.kernel, options.cpus, &binary, tests.as_deref(), filter)
 }
 
 fn on_this_kernel(binary: &Path, filter: Option<&str>) -> Result<()> {
@@ -47,7 +50,7 @@ fn on_this_kernel(binary: &Path, filter: Option<&str>) -> Result<()> {
     shell::run(cargo_test().args(filter).args(["--lib", "--bins"]))?;
 
     // Cargo builds as the user, and starts only the finished tests through the runner.
-    let as_root = runner(&shell::root_prefix(BINARY_VARIABLE, binary));
+    let as_root = runner(&programs::root_prefix(&[shell::naming(binary)]));
     shell::run(cargo_test().args(filter).args([&as_root, "--test=*", "--", "--test-threads=1"]))
 }
 

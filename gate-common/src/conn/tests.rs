@@ -370,6 +370,14 @@ fn a_kill_is_deferred_only_while_requests_are_parked() {
 }
 
 #[test]
+fn the_next_request_waits_for_a_kill_that_is_on_its_way() {
+    let mut session = Session::pooled();
+    assert!(session.host.table.held().hold(PID) && !session.host.table.held().hold(PID));
+    let request = session.next();
+    assert_eq!(session.conn.receive(&request, &[0; 64][..], &session.host), Action::Defer);
+}
+
+#[test]
 fn a_replica_is_announced_now_and_then() {
     let mut session = Session::pooled();
     assert!(!session.conn.is_due_as_replica(&session.host));

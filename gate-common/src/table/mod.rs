@@ -10,6 +10,7 @@ use crate::{
     held::Held,
     origin::{CLASSES, ClassId, Match, Treatment},
     record::{Record, RecordId, State, Tag},
+    rejects::Rejects,
     slots::{Lane, Slots},
     stats::{Stats, opaque},
     task::Tasks,
@@ -27,6 +28,8 @@ pub const MAX_WAITERS_IN_LANE: u32 = RECORDS as u32 / 2;
 pub const STATS_ROWS: usize = 256;
 /// Without a heartbeat for this long, the kernel side passes everything.
 pub const STALE_AFTER: Nanos = Nanos::millis(500);
+/// Each new connection reads the heartbeat, so it is written no more often than this.
+const MIN_BEAT: Nanos = Nanos::millis(10);
 /// How long a shed connection's tuple is steered to the refuser, unless it is accepted sooner.
 pub const STEER_FOR: Nanos = Nanos::millis(1_500);
 const ETHERNET_MTU: u32 = 1500;
@@ -59,12 +62,22 @@ pub enum Pacing {
 const TREATMENT_SHIFT: u32 = 32;
 const ELASTIC: u64 = 1 << 40;
 
+/// A cache line of its own, for what is written often. Beside words that every packet reads, each
+/// write would take those from every CPU.
+#[repr(C, align(64))]
+struct Apart<T>(T);
+
+#[repr(C)]
+struct Greetings {
+    unanswered_since: Word,
+    last: Word,
+}
+
 /// All zeroes is an empty table with a stale heartbeat.
 #[repr(C)]
 pub struct Table {
-    heartbeat: Word,
-    unanswered_since: Word,
-    last_greeting: Word,
+    heartbeat: Apart<Word>,
+    greetings: Apart<Greetings>,
     stance: Word,
     protocol: Word,
     declines_tls: Word,
@@ -85,6 +98,7 @@ pub struct Table {
     records: [Record; RECORDS],
     stats: [Stats; STATS_ROWS],
     held: Held,
+    rejects: Rejects,
     tasks: Tasks,
     commands: Commands,
 }
@@ -100,41 +114,43 @@ pub struct Entry<'t> {
 
 impl Table {
     pub fn beat(&self, now: Nanos) {
-        self.heartbeat.set(now.0);
+        if now.since(Nanos(self.heartbeat.0.get())) >= MIN_BEAT {
+            self.heartbeat.0.set(now.0);
+        }
     }
 
     /// Makes the heartbeat stale at once.
     pub fn stop(&self) {
-        self.heartbeat.set(0);
+        self.heartbeat.0.set(0);
     }
 
     pub fn is_stale(&self, now: Nanos) -> bool {
-        now.since(Nanos(self.heartbeat.get())) > STALE_AFTER
+        now.since(Nanos(self.heartbeat.0.get())) > STALE_AFTER
     }
 
     /// Notes that a new connection is ready for the database to accept.
     pub fn asked(&self, now: Nanos) {
-        self.unanswered_since.compare_exchange(0, now.0);
+        self.greetings.0.unanswered_since.compare_exchange(0, now.0);
     }
 
     /// Notes that the database took up a new connection.
     pub fn answered(&self) {
-        self.unanswered_since.set(0);
+        self.greetings.0.unanswered_since.set(0);
     }
 
     /// Notes the database's first words on a new connection.
     pub fn greeted(&self, now: Nanos) {
         self.answered();
-        self.last_greeting.set(now.0);
+        self.greetings.0.last.set(now.0);
     }
 
     pub fn since_greeting(&self, now: Nanos) -> Nanos {
-        now.since(Nanos(self.last_greeting.get()))
+        now.since(Nanos(self.greetings.0.last.get()))
     }
 
     /// How long the database has left every new connection unanswered.
     pub fn silence(&self, now: Nanos) -> Nanos {
-        match self.unanswered_since.get() {
+        match self.greetings.0.unanswered_since.get() {
             0 => Nanos(0),
             since => now.since(Nanos(since)),
         }
@@ -194,6 +210,10 @@ impl Table {
 
     pub fn watermark(&self) -> &Watermark {
         &self.watermark
+    }
+
+    pub fn rejects(&self) -> &Rejects {
+        &self.rejects
     }
 
     pub fn held(&self) -> &Held {

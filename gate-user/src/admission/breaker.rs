@@ -7,9 +7,10 @@ use std::{
 
 use gate_common::slots::Lane;
 
+use super::Backoff;
+
 /// The pause after replays have gone missing. It doubles if they do again soon after a retry.
-const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const MAX_PAUSE: Duration = Duration::from_secs(160);
+const PAUSE: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(160));
 const RELAPSE_WITHIN: Duration = Duration::from_secs(30);
 /// On a lossy network a few replays go missing by chance. It takes this many within some ten
 /// seconds, and this share of the last few ticks'.
@@ -81,8 +82,8 @@ pub struct Breaker {
     fresh_misses: f64,
     fresh_sent: f64,
     forgiven_until: Option<Instant>,
-    /// The last pause, and its end.
-    paused: Option<(Duration, Instant)>,
+    /// The next pause, and the end of the last.
+    paused: Option<(Backoff, Instant)>,
     flooded: bool,
     /// Ticks in a row that have said otherwise.
     streak: u32,
@@ -126,12 +127,13 @@ impl Breaker {
             && self.misses > MIN_MISSES
             && self.fresh_misses >= MIN_MISSED_SHARE * self.fresh_sent
         {
-            let pause = match self.paused {
+            let mut pause = match self.paused {
                 Some((_, until)) if now < until => return,
-                Some((pause, until)) if now < until + RELAPSE_WITHIN => (2 * pause).min(MAX_PAUSE),
-                _ => FIRST_PAUSE,
+                Some((pause, until)) if now < until + RELAPSE_WITHIN => pause,
+                _ => PAUSE,
             };
-            self.paused = Some((pause, now + pause));
+            let until = now + pause.take();
+            self.paused = Some((pause, until));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::signal::Load;
+use super::{Bucket, signal::Load};
 
 const MIN_SHARE: f64 = 0.05;
 const MAX_SHARE: f64 = 0.75;
@@ -53,37 +53,7 @@ impl Share {
     }
 }
 
-/// CPU time for elastic requests. A request starts if any is left, and the next pays for its overrun.
-#[derive(Debug)]
-pub struct Bucket {
-    /// CPU seconds per second, and in hand.
-    rate: f64,
-    balance: f64,
-    filled: Instant,
-}
-
-impl Bucket {
-    /// In seconds of the rate: the most that is saved up, and the most that is owed.
-    const SAVED: f64 = 0.1;
-    const OWED: f64 = 30.0;
-
-    pub fn new(cpus: f64, now: Instant) -> Self {
-        Self { rate: MIN_SHARE * cpus, balance: MIN_SHARE * cpus * Self::SAVED, filled: now }
-    }
-
-    pub fn set_rate(&mut self, cpus: f64) {
-        self.rate = cpus;
-    }
-
-    pub fn charge(&mut self, cpu: Duration, now: Instant) {
-        let balance =
-            self.balance + self.rate * (now - self.filled).as_secs_f64() - cpu.as_secs_f64();
-        self.balance = balance.clamp(-self.rate * Self::OWED, self.rate * Self::SAVED);
-        self.filled = now;
-    }
-
-    /// How many elastic requests may run at once.
-    pub fn width(&self) -> u32 {
-        if self.balance > 0.0 { self.rate.ceil() as u32 } else { 0 }
-    }
+/// The CPU time for elastic requests, at the least share.
+pub fn bucket(cpus: f64, now: Instant) -> Bucket {
+    Bucket::full(MIN_SHARE * cpus, super::TICK, now)
 }

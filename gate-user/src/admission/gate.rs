@@ -12,14 +12,15 @@ use gate_common::{
 };
 
 use super::{
-    Harm, Holder, Lapse, Limit, Load, Mode, Observation, Plan, Policy, Queue, Sleep, State, Wait,
-    Waiter, Weights,
+    Bucket, Harm, Holder, Lapse, Limit, Load, Mode, Observation, Plan, Policy, Queue, Sleep, State,
+    Wait, Waiter, Weights,
     breaker::Breaker,
     codel::{Codel, RESERVE},
-    elastic::Bucket,
+    elastic,
     lease::Leases,
     limit::{Aim, Bystanders, LOOSE, Law, Usage},
     overload::Overload,
+    rejecting::Rejecting,
     signal::Threads,
     trial::{Trial, Work},
     yielding::Yielding,
@@ -61,6 +62,7 @@ pub struct Gate<T> {
     bystanders: Bystanders,
     overload: Overload,
     codel: Codel,
+    rejecting: Rejecting,
     leases: Leases,
     trial: Trial,
     yielding: Yielding,
@@ -102,10 +104,11 @@ impl<T> Gate<T> {
             bystanders: Bystanders::default(),
             overload: Overload::default(),
             codel: Codel::new(&policy, now),
+            rejecting: Rejecting::default(),
             leases: Leases::default(),
             trial: Trial::default(),
             yielding: Yielding::default(),
-            bucket: Bucket::new(cpus, now),
+            bucket: elastic::bucket(cpus, now),
             breaker: Breaker::default(),
         };
         gate.set_policy(policy, now);
@@ -149,7 +152,8 @@ impl<T> Gate<T> {
         self.trial.update(Work { statements, blocked, waiting: requests_wait && is_auto }, &load);
         let bottleneck = seen.disk.unwrap_or(load);
         self.review_overload(seen, &bottleneck, now);
-        self.leases.update(&seen.lanes, bottleneck.stretch().max(queued), self.overload.state());
+        let stretch = bottleneck.stretch().max(queued);
+        self.leases.update(&seen.lanes, stretch, bottleneck.cpus, self.overload.state());
 
         let [newcomers, requests, _] = seen.lanes;
         let usage = Usage {
@@ -193,6 +197,11 @@ impl<T> Gate<T> {
         if state != State::Calm || queue.len() > RESERVE {
             queue.rank(now);
         }
+        let beyond_budget = self.rejecting.update(&seen.arrivals, &self.plan.load);
+        self.plan.rejects = match &seen.spared {
+            Some(spared) if state == State::Overload => queue.reject(beyond_budget, spared),
+            _ => queue.reject(0.0, &[]),
+        };
     }
 
     fn replan(&mut self, now: Instant) -> &Plan {
@@ -219,9 +228,21 @@ impl<T> Gate<T> {
             (false, true) => Stance::ObservingOverload,
         };
         let weights = if enforcing { self.plan.weights.clone() } else { Weights::default() };
+        let mut rejects = std::mem::take(&mut self.plan.rejects);
+        rejects.retain(|_| enforcing);
         let drop_pace = (self.codel.count(), self.codel.pace());
-        self.plan =
-            Plan { state, stance, limit, widths, pacing, weights, breaker, drop_pace, ..self.plan };
+        self.plan = Plan {
+            state,
+            stance,
+            limit,
+            widths,
+            pacing,
+            weights,
+            rejects,
+            breaker,
+            drop_pace,
+            ..self.plan
+        };
         &self.plan
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gate_common::slots::Lane;
 
-use super::{Slotted, State};
+use super::{Slotted, State, limit::AT_REST};
 
 /// A transaction that has waited this long for its client is not using the CPU that its slot
 /// stands for. It is a round trip within a data centre, and a little more.
@@ -55,14 +55,20 @@ pub struct Leases {
     /// Holds that ended, and their seconds.
     recent: [(f64, f64); Lane::COUNT],
     stretch: f64,
-    /// Newcomers' slots that lapsed lately, and whether those have outnumbered the ones that were
-    /// used to the end, in this overload. Before it too few have ended to tell.
+    /// Newcomers' slots that lapsed lately, and whether in this overload those have outnumbered the
+    /// ones that were used to the end.
     lapses: f64,
     clients_pause: bool,
 }
 
 impl Leases {
-    pub fn update(&mut self, lanes: &[Slotted; Lane::COUNT], stretch: f64, state: State) {
+    pub fn update(
+        &mut self,
+        lanes: &[Slotted; Lane::COUNT],
+        stretch: f64,
+        cpus: f64,
+        state: State,
+    ) {
         self.stretch = stretch;
         for ((count, seconds), lane) in self.recent.iter_mut().zip(lanes) {
             (*count, *seconds) =
@@ -70,7 +76,8 @@ impl Leases {
         }
         let newcomers = Lane::Newcomers as usize;
         self.lapses = FADE * self.lapses + lanes[newcomers].lapses as f64;
-        self.clients_pause |= self.lapses > self.recent[newcomers].0;
+        // The crowd that calm let in may all lapse at once, for each other's locks.
+        self.clients_pause |= self.lapses > self.recent[newcomers].0 + AT_REST * cpus;
         self.clients_pause &= state == State::Overload;
     }
 

@@ -15,6 +15,10 @@ const SPARE: f64 = 0.75;
 /// Per CPU: those that are wanted in a convoy. Its transactions leave their CPUs at each statement,
 /// and grants are cheaper in batches.
 const CONVOY: f64 = 3.0;
+/// Beside busy tasks that need no slot, holders may have this share of the CPUs. While waiting gains
+/// nothing, it must not make them much slower than they would be with all of it.
+const FAIR_SHARE: f64 = 0.5;
+const LOOSE_SHARE: f64 = 0.85;
 /// The least and the most that one step scales the limit by.
 const MAX_CUT: f64 = 0.5;
 const MAX_RAISE: f64 = 8.0;
@@ -60,7 +64,11 @@ pub struct Usage {
 
 /// The runnable tasks that need no slot, such as a busy pool's.
 #[derive(Debug, Default)]
-pub struct Bystanders(f64);
+pub struct Bystanders {
+    mean: f64,
+    /// Holders and lapsed newcomers, at the last tick.
+    in_service: u32,
+}
 
 impl Bystanders {
     /// The weight of one tick.
@@ -69,14 +77,16 @@ impl Bystanders {
     const CROWD: f64 = 0.2;
 
     pub fn update(&mut self, usage: &Usage) {
-        let now = (usage.runnable - f64::from(usage.holders + usage.lapsed)).max(0.0);
-        self.0 += (now - self.0) * Self::SMOOTHING;
+        // The runnable tasks are a mean over the tick, in which holders may have left.
+        let in_service = usage.holders + usage.lapsed;
+        let most = std::mem::replace(&mut self.in_service, in_service).max(in_service);
+        self.mean += ((usage.runnable - f64::from(most)).max(0.0) - self.mean) * Self::SMOOTHING;
     }
 
     /// Whether they fill the CPUs by themselves. A low limit then makes nobody's answer prompt. It
     /// only takes the newcomers' share away.
     pub fn crowd(&self, usage: &Usage) -> bool {
-        self.0 > usage.cpus.max(Self::CROWD * usage.runnable)
+        self.mean > usage.cpus.max(Self::CROWD * usage.runnable)
     }
 }
 
@@ -178,8 +188,8 @@ impl Law {
             // Sleepers wake by chance, so there is room for a standard deviation of them.
             Aim::Tight => usage.cpus + SPARE + asleep.sqrt(),
         };
-        // Beside busy tasks that need no slot, the holders may be as many, or they would starve.
-        let wanted = own.max(2.0 * (runnable - holders - lapsed));
+        let share = if self.aim == Aim::Loose { LOOSE_SHARE } else { FAIR_SHARE };
+        let wanted = own.max((runnable - holders - lapsed) / (1.0 - share));
         let factor = (wanted + asleep / busy.max(f64::EPSILON)) / (runnable + asleep);
         Some(factor.clamp(MAX_CUT, MAX_RAISE))
     }

@@ -4,7 +4,9 @@
 //! [`Gate::arrive`] and leave by [`Gate::advance`].
 #![forbid(unsafe_code)]
 
+mod backoff;
 mod breaker;
+mod bucket;
 mod codel;
 mod disk;
 mod elastic;
@@ -18,6 +20,7 @@ mod plan;
 mod policy;
 mod probing;
 mod queue;
+mod rejecting;
 pub mod share;
 mod signal;
 #[cfg(test)]
@@ -29,7 +32,9 @@ mod yielding;
 use std::time::Duration;
 
 pub use self::{
+    backoff::Backoff,
     breaker::{Handshakes, Harm, Replays},
+    bucket::Bucket,
     disk::{Disk, DiskWaits},
     elastic::Share,
     gate::{Gate, Verdict},

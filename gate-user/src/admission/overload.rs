@@ -26,7 +26,7 @@ const FADE: f64 = 0.9;
 /// The pace of service is taken over some three seconds, and trusted after this much of them.
 const PACE_FADE: f64 = 0.97;
 const MIN_PACE_SPAN: Duration = Duration::from_millis(400);
-/// The table is about to overflow, which would let everybody in.
+/// With so many after one more tick, the table is about to overflow, which would let everybody in.
 const MAX_WAITERS: u32 = MAX_WAITERS_IN_LANE * 3 / 4;
 /// An overload is over this long after the last drop if a slot stands free, and in any case after
 /// the longer time.
@@ -48,6 +48,8 @@ pub enum State {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Arrivals {
     pub offered: u64,
+    /// Those beside them that the kernel side turned away.
+    pub rejected: u64,
     pub established: u64,
     /// Those whose clients gave up unanswered.
     pub left: u64,
@@ -66,6 +68,7 @@ pub struct Overload {
     in_service: u32,
     excess: f64,
     quiet_ticks: u32,
+    last_offered: u64,
     /// Per tick, lately.
     offered: f64,
     served: f64,
@@ -118,11 +121,13 @@ impl Overload {
         } else {
             (0.0, 0.0)
         };
+        let next_offered =
+            std::mem::replace(&mut self.last_offered, seen.offered).min(seen.offered);
         let clients_leave = self.left >= MIN_LEAVERS.max(MIN_LEAVING_SHARE * self.served);
         is_full
             && (clients_leave
                 || self.cannot_clear(backlog, intruders)
-                || seen.waiters > MAX_WAITERS)
+                || u64::from(seen.waiters) + next_offered > MAX_WAITERS.into())
     }
 
     /// It errs towards patience: those that were let in are taken to be about to finish.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gate_common::{
+    origin::ClientId,
     slots::{Lane, Slots},
     table::{Pacing, Stance},
 };
@@ -27,6 +28,8 @@ pub struct Observation {
     pub elastic_share: f64,
     /// A cancel can reach a parked request. Where none can, none is parked.
     pub cancels_work: bool,
+    /// The clients that must never be rejected unseen. None if that may be so of any.
+    pub spared: Option<Vec<ClientId>>,
     /// How long the database has left every new connection unanswered.
     pub silence: Duration,
     /// How long ago it last began to talk to a new connection.
@@ -54,6 +57,8 @@ pub struct Plan {
     pub widths: [u32; Lane::COUNT],
     pub pacing: Pacing,
     pub weights: Weights,
+    /// Whose SYNs the kernel side rejects, each with the chance.
+    pub rejects: Vec<(ClientId, f64)>,
     /// Why nothing is parked, if that is so.
     pub breaker: Option<Harm>,
     pub database_silent: bool,
@@ -73,6 +78,7 @@ impl Plan {
             widths: [Slots::OPEN; _],
             pacing: Pacing::Off,
             weights: Weights::default(),
+            rejects: Vec::new(),
             breaker: None,
             database_silent: false,
             load: Load::idle(cpus),

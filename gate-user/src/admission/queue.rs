@@ -5,11 +5,11 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
     time::{Duration, Instant},
 };
 
-use gate_common::origin::ClientId;
+use gate_common::{origin::ClientId, rejects::Rejects};
 
 use super::{
     codel::Backlog,
@@ -43,6 +43,9 @@ struct Line<T> {
     waiters: VecDeque<Waiter<T>>,
     /// Its recent arrivals.
     demand: f64,
+    /// The share of them that is beyond its fair share, and the share that the kernel side rejects.
+    surplus: f64,
+    rejected: f64,
     /// Its place among the lines of its priority, which take turns.
     turn: u64,
     /// None if CoDel spares it.
@@ -149,7 +152,7 @@ impl<T> Queue<T> {
             if line.waiters.is_empty() {
                 line.turn = turn;
             }
-            line.demand += 1.0;
+            line.demand += 1.0 / (1.0 - line.rejected);
             line.waiters.push_back(waiter);
             line.waiters.len() - 1
         })
@@ -233,11 +236,28 @@ impl<T> Queue<T> {
                         .is_some_and(|first| now - first.since >= BENEFIT_OF_DOUBT);
                     let greedy =
                         demand > share && (among_worst || behind || line.exposure.is_some());
+                    line.surplus = (1.0 - share / demand).max(0.0);
                     line.exposure = (valve.wait != Wait::Patient && (greedy || valve == worst))
                         .then_some(exposure);
                 });
             }
         }
+    }
+
+    /// Picks the clients to reject this `share` of the surplus from: those that are dropped from,
+    /// and that the kernel side can tell by their address. Gives the chance for each.
+    pub fn reject(&mut self, share: f64, spared: &[ClientId]) -> Vec<(ClientId, f64)> {
+        let mut places = HashSet::new();
+        let lines = self.lines.iter_mut().filter_map(|(&Valve { client, .. }, line)| {
+            let is_picked = share > 0.0
+                && line.exposure.is_some()
+                && client.cgroup().is_none()
+                && !spared.contains(&client)
+                && places.insert(Rejects::place_of(client));
+            line.rejected = if is_picked { share * line.surplus } else { 0.0 };
+            is_picked.then_some((client, line.rejected))
+        });
+        lines.collect()
     }
 
     /// The only way to change a line, so that the index stays true.
@@ -248,7 +268,10 @@ impl<T> Queue<T> {
         change: impl FnOnce(&mut Line<T>) -> R,
     ) -> R {
         self.count_waiting(now);
-        let new = || Line { waiters: VecDeque::new(), demand: 0.0, turn: 0, exposure: None };
+        let new = || {
+            let (waiters, demand, surplus, rejected, turn, exposure) = Default::default();
+            Line { waiters, demand, surplus, rejected, turn, exposure }
+        };
         let line = self.lines.entry(valve).or_insert_with(new);
         let before = line.keys();
         let result = change(line);

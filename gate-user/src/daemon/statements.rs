@@ -235,8 +235,7 @@ impl Server {
                 match &layout {
                     Layout::Postgres(layout) => layout.publish(&table.server),
                     Layout::Mysql(layout) => {
-                        self.unrefusable =
-                            layout.ensure_safe_kills().err().map(|it| it.to_string())
+                        self.unrefusable = layout.ensure_safe_kills().err().map(|it| it.to_string())
                     }
                 }
                 self.sampler = Ok(Sampler::new(layout));

@@ -163,6 +163,9 @@ impl Watcher {
             blocked: roster.blocked(),
             elastic_share: self.parts.elastic.share(),
             cancels_work: self.attachment.as_ref().is_none_or(|at| at.cancels_work),
+            // The hook that rejects sees a client's address, and not its cgroup.
+            spared: (self.classes.cgroups().next().is_none())
+                .then(|| self.parts.refuser.replicas().all()),
             hooks_moved: self.hooks_moved,
         };
         self.hooks_moved &= !self.parts.readings.offer((reading, roster));

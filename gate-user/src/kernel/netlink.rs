@@ -1,75 +1,68 @@
-//! Netlink questions that the kernel answers within the call that asks them.
+//! Netlink questions. The kernel has its answer ready by the end of the call that asks.
 
-use std::{
-    io::{self, Read},
-    net::IpAddr,
+use std::io::{self, Read};
+
+use netlink_packet_core::{
+    NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload, NetlinkSerializable,
 };
-
 use nix::libc;
 use socket2::{Domain, Socket, Type};
 
-const HEADER: usize = 16;
+/// The most that the kernel sends at once.
+const MAX_DATAGRAM: usize = 32 << 10;
+
+pub trait Message: NetlinkSerializable + NetlinkDeserializable {}
+impl<M: NetlinkSerializable + NetlinkDeserializable> Message for M {}
 
 pub struct Netlink {
     socket: Socket,
-    answer: Box<[u8; 1024]>,
+    buffer: Vec<u8>,
 }
 
 impl Netlink {
+    /// In the calling thread's network namespace.
     pub fn open(protocol: libc::c_int) -> io::Result<Self> {
-        let socket = Socket::new(
-            Domain::from(libc::AF_NETLINK),
-            Type::RAW.nonblocking(),
-            Some(protocol.into()),
-        )?;
-        Ok(Self { socket, answer: Box::new([0; _]) })
+        let domain = Domain::from(libc::AF_NETLINK);
+        let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(protocol.into()))?;
+        Ok(Self { socket, buffer: vec![0; MAX_DATAGRAM] })
     }
 
-    /// The body of the answer. None if that is an error.
-    pub fn ask(&mut self, kind: u16, body: &[u8]) -> Option<&[u8]> {
-        let (size, flags) = ((HEADER + body.len()) as u32, libc::NLM_F_REQUEST as u16);
-        self.socket
-            .send(
-                &[
-                    &size.to_ne_bytes()[..],
-                    &kind.to_ne_bytes(),
-                    &flags.to_ne_bytes(),
-                    &[0; 8],
-                    body,
-                ]
-                .concat(),
-            )
-            .ok()?;
-        let size = self.socket.read(&mut self.answer[..]).ok()?;
-        self.answer
-            .get(HEADER..size)
-            .filter(|_| self.answer[4..6] != (libc::NLMSG_ERROR as u16).to_ne_bytes())
+    /// None if the answer is an error.
+    pub fn ask<M: Message>(&mut self, question: M) -> Option<M> {
+        self.exchange(question, NLM_F_REQUEST).ok()?.pop()
+    }
+
+    pub fn dump<M: Message>(&mut self, question: M) -> io::Result<Vec<M>> {
+        self.exchange(question, NLM_F_REQUEST | NLM_F_DUMP)
+    }
+
+    fn exchange<M: Message>(&mut self, question: M, flags: u16) -> io::Result<Vec<M>> {
+        let mut message =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(question));
+        message.header.flags = flags;
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        self.socket.send(&bytes)?;
+
+        let mut answers = Vec::new();
+        loop {
+            let size = self.socket.read(&mut self.buffer)?;
+            let mut rest = &self.buffer[..size];
+            while !rest.is_empty() {
+                let NetlinkMessage { header, payload, .. } =
+                    NetlinkMessage::deserialize(rest).map_err(io::Error::other)?;
+                rest = rest.get(header.length.next_multiple_of(4) as usize..).unwrap_or_default();
+                match payload {
+                    NetlinkPayload::InnerMessage(answer) => answers.push(answer),
+                    NetlinkPayload::Error(error) => return Err(error.to_io()),
+                    _ => return Ok(answers),
+                }
+                if flags & NLM_F_DUMP == 0 {
+                    return Ok(answers);
+                }
+            }
+        }
     }
 }
-
-pub fn family(ip: IpAddr) -> u8 {
-    (if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
-}
-
-pub fn address(kind: u16, ip: IpAddr) -> Vec<u8> {
-    match ip {
-        IpAddr::V4(ip) => attribute(kind, &ip.octets()),
-        IpAddr::V6(ip) => attribute(kind, &ip.octets()),
-    }
-}
-
-pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-pub fn find(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    let mut attributes = netlink_packet_core::NlasIterator::new(attributes).map_while(Result::ok);
-    let found = attributes.find(|attribute| attribute.kind() == kind)?;
-    let size = found.length().into();
-    found.into_inner().get(4..size)
-}
-
-#[cfg(test)]
-mod fuzz;

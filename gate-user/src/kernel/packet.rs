@@ -138,7 +138,7 @@ impl Packet {
 }
 
 #[cfg(test)]
-pub mod fuzz;
+mod fuzz;
 
 #[cfg(test)]
 mod tests {

@@ -7,14 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage,
+    route::{RouteAttribute, RouteMessage, RouteType},
+};
 use nix::libc;
 use socket2::{Domain, Socket, Type};
 
 pub use super::packet::Packet;
-use super::{
-    conntrack::Conntrack,
-    netlink::{self, Netlink},
-};
+use super::{conntrack::Conntrack, netlink::Netlink};
 
 /// The payloads to try in turn: whole, then for Ethernet's MTU, then for any.
 const PIECES: [usize; 3] = [u16::MAX as usize, 1380, 400];
@@ -90,22 +91,19 @@ impl Replayer {
         if self.local.is_some_and(|(known, at)| known == ip && now - at < RECHECK) {
             return true;
         }
-        let (prefix_len, scope) = match to {
-            SocketAddr::V4(_) => (32, 0),
-            SocketAddr::V6(to) => (128, to.scope_id()),
+        let (family, prefix_len, scope) = match to {
+            SocketAddr::V4(_) => (AddressFamily::Inet, 32, 0),
+            SocketAddr::V6(to) => (AddressFamily::Inet6, 128, to.scope_id()),
         };
-        let rtmsg = [netlink::family(ip), prefix_len, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-        let question = [
-            &rtmsg[..],
-            &netlink::address(libc::RTA_DST, ip),
-            &netlink::attribute(libc::RTA_OIF, &scope.to_ne_bytes()),
-        ]
-        .concat();
-        // The answer is an `rtmsg` too, whose eighth byte is the route's type.
-        let is_local = self
-            .routes
-            .ask(libc::RTM_GETROUTE, &question)
-            .is_some_and(|route| route.get(7) == Some(&libc::RTN_LOCAL));
+        let mut question = RouteMessage::default();
+        (question.header.address_family, question.header.destination_prefix_length) =
+            (family, prefix_len);
+        question.attributes =
+            vec![RouteAttribute::Destination(ip.into()), RouteAttribute::Oif(scope)];
+        let is_local = matches!(
+            self.routes.ask(RouteNetlinkMessage::GetRoute(question)),
+            Some(RouteNetlinkMessage::NewRoute(route)) if route.header.kind == RouteType::Local
+        );
         self.local = is_local.then_some((ip, now));
         is_local
     }

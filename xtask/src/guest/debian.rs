@@ -3,7 +3,7 @@
 use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, ensure};
-use lab::process::Run;
+use programs::Run;
 
 use crate::setup;
 

@@ -12,6 +12,7 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 find "/modules/$(uname -r)" -name '*.xz' -exec unxz {} +
 for module in "/modules/$(uname -r)"/*; do insmod "$module"; done
 
+[ "$(nproc)" = 2 ] || export DBWEIR_ALL_CPUS=1
 status=0
 if [ -e /usr/bin/tests ]; then
     chown -R nobody /cluster

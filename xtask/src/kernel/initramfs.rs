@@ -8,11 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lab::{
-    postgres::{self, PASSWORD, SUPERUSER},
-    process::Run,
-};
 use nix::unistd::{User, geteuid};
+use programs::{PASSWORD, Run, SUPERUSER};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::{guest::Kernel, setup};
@@ -105,7 +102,7 @@ impl Root {
     }
 
     fn add_postgres(&self) -> Result<()> {
-        let bin = postgres::bin_dir().context("PostgreSQL is not installed")?;
+        let bin = programs::postgres_bin().context("PostgreSQL is not installed")?;
         for program in ["postgres", "psql"].map(|name| bin.join(name)) {
             self.install(&program, &program)?;
         }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lab::process::Run;
+use programs::Run;
 
 use crate::shell;
 

@@ -23,7 +23,7 @@ use gate_common::{
 };
 
 use crate::{
-    admission::TICK,
+    admission::{Backoff, TICK},
     daemon::sense::labels::application_hash,
     kernel::{
         clock::Now,
@@ -48,8 +48,7 @@ const IDLE_PAUSE: Duration = Duration::from_secs(1);
 /// So many kills, and their answers, fit in the socket's buffers.
 const MAX_UNANSWERED: usize = 128;
 /// After a failed login. The server logs each one, and may count them against the account.
-const MIN_RETRY: Duration = Duration::from_secs(1);
-const MAX_RETRY: Duration = Duration::from_secs(60);
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
 /// The watch thread's end. Dropping it ends the thread, and its connection.
 pub struct Killer {
@@ -148,17 +147,19 @@ struct Running {
 impl Worker {
     fn run(self) {
         privileges::schedule(Urgency::Ahead);
-        let mut retry = MIN_RETRY;
+        let mut retry = RETRY;
         loop {
             let admin = Admin::connect(&self.layout, self.option_file.as_deref());
-            retry = if admin.is_ok() { MIN_RETRY } else { (2 * retry).min(MAX_RETRY) };
+            if admin.is_ok() {
+                retry.reset();
+            }
             let served = admin.and_then(|admin| self.serve(admin));
             self.tasks.held().release_all();
             let Err(error) = served else { return };
             let mut orders = self.orders.lock().unwrap();
             (orders.is_connected, orders.trouble) = (false, Some(format!("{error:#}")));
             drop(orders);
-            thread::park_timeout(retry);
+            thread::park_timeout(retry.take());
             if self.orders.lock().unwrap().is_stopping {
                 return;
             }
@@ -231,8 +232,8 @@ impl Worker {
         running.may_kill_from.filter(|&from| from <= now)?;
         let is_ordered = self.backend(task).is_some_and(|it| self.table.take_order(it, now));
         running.is_doomed |= is_ordered;
-        let victim = (running.is_doomed && (has_run || is_ordered))
-            .then(|| self.aim(task, running))??;
+        let victim =
+            (running.is_doomed && (has_run || is_ordered)).then(|| self.aim(task, running))??;
         // The next tick may still find it on its way out.
         running.may_kill_from = Some(Nanos(now.0 + Nanos::from(2 * TICK).0));
         running.is_doomed = false;

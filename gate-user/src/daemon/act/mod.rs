@@ -21,5 +21,6 @@ use crate::admission::Plan;
 pub fn publish(plan: &Plan, table: &Table) {
     table.set_stance(plan.stance);
     table.set_pacing(plan.pacing);
+    table.rejects().set(&plan.rejects);
     Lane::ALL.into_iter().zip(plan.widths).for_each(|(lane, it)| table.slots(lane).set_width(it));
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gate_common::{
+    origin::ClientId,
     slots::Lane,
     stats::{FailOpen, Stats},
     table::Table,
@@ -24,6 +25,7 @@ pub struct Reading {
     pub blocked: u32,
     pub elastic_share: f64,
     pub cancels_work: bool,
+    pub spared: Option<Vec<ClientId>>,
     pub hooks_moved: bool,
 }
 
@@ -66,6 +68,7 @@ impl Counters {
             before.next().unwrap_or_default().advance(total)
         };
         let offered = since(table.sum_classes(|stats| &stats.offered));
+        let rejected = since(table.sum_classes(|stats| &stats.rejected));
         let would_wait = since(table.sum_classes(|stats| &stats.would_wait));
         let mut grown = |counter: &dyn Fn(&Stats) -> &Word| since(table.sum(counter));
         let newcomers = table.slots(Lane::Newcomers).count();
@@ -73,6 +76,7 @@ impl Counters {
         Observation {
             arrivals: Arrivals {
                 offered,
+                rejected,
                 established: grown(&|stats| &stats.established),
                 left: grown(&|stats| &stats.left),
                 unparked: would_wait
@@ -106,6 +110,7 @@ impl Counters {
             blocked: reading.blocked,
             elastic_share: reading.elastic_share,
             cancels_work: reading.cancels_work,
+            spared: reading.spared,
             silence: table.silence(now).duration(),
             since_greeting: table.since_greeting(now).duration(),
         }

@@ -112,11 +112,14 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         Duration::from_nanos(table.rows().map(|stats| stats.longest_hold.get()).max().unwrap_or(0));
     let (requests, unreadable) =
         (table.sum(|stats| &stats.requests), table.sum(|stats| &stats.unreadable_requests));
+    let rejected = table.sum_classes(|stats| &stats.rejected);
     let class = |class: Class| {
         let index = class.id.index();
         let ClassReport { parked, sojourn } =
             report.classes.get(index).copied().unwrap_or_default();
-        let (offered, shed) = (table.sum(|stats| &stats.offered[index]), refuser.shed(class.id));
+        let rejected = table.sum(|stats| &stats.rejected[index]);
+        let offered = table.sum(|stats| &stats.offered[index]) + rejected;
+        let shed = refuser.shed(class.id) + rejected;
         let Class { priority, wait, elastic, .. } = class;
         ClassSnapshot {
             name: class.name.into(),
@@ -155,11 +158,11 @@ pub fn of(state: &GateState, refuser: &RefuserHandle) -> GateSnapshot {
         yielding,
         cannot_yield: state.cannot_yield.lock().unwrap().clone(),
         breaker: plan.breaker.map(|harm| harm.to_string()),
-        offered: table.sum_classes(|stats| &stats.offered),
+        offered: table.sum_classes(|stats| &stats.offered) + rejected,
         would_wait: table.sum_classes(|stats| &stats.would_wait),
         at_risk: table.sum_classes(|stats| &stats.at_risk),
-        shed: refuser.shed_total(),
-        shed_by_reset: refuser.resets(),
+        shed: refuser.shed_total() + rejected,
+        shed_by_reset: refuser.resets() + rejected,
         requests,
         unreadable_requests: unreadable,
         unreadable_share: (unreadable as f64 / requests.max(1) as f64).min(1.0),

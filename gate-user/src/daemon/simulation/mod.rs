@@ -4,6 +4,7 @@
 mod classes;
 mod hooks;
 mod laws;
+mod many_cpus;
 mod plots;
 mod pools;
 mod sim;

@@ -38,6 +38,8 @@ const STEPS_PER_ROUND: u32 = 10;
 /// price and a quarter of a refusal's, and has one CPU at most.
 const GRANT: Duration = Duration::from_micros(59);
 const REFUSAL: Duration = Duration::from_micros(131);
+/// What the kernel spends on a SYN that it rejects.
+const REJECTION: Duration = Duration::from_micros(3);
 
 /// The classes that a job may have, by their ids.
 const CLASSES: &str = "name = 'sim'\nport = 1
@@ -108,6 +110,8 @@ pub struct Tick {
     pub waiters: usize,
     pub working: usize,
     pub stretch: f64,
+    /// The CPU time of the daemon's verdicts.
+    pub daemon: Duration,
     pub state: admission::State,
 }
 
@@ -191,6 +195,10 @@ impl Sim {
         self.parked.len()
     }
 
+    pub fn failed_open(&self) -> u64 {
+        self.kernel.table.stats(0).fail_open.iter().map(|count| count.get()).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.sessions.is_empty() && self.parked.is_empty() && self.holders() == [0; Lane::COUNT]
     }
@@ -201,9 +209,17 @@ impl Sim {
 
     pub fn burst(&mut self, job: Job, count: usize) {
         for _ in 0..count {
-            (self.tick.offered, self.next_pid) = (self.tick.offered + 1, self.next_pid + 1);
+            self.tick.offered += 1;
             let origin =
                 Origin::new(job.valve.client, self.classes.place_of(job.class), Match::NONE);
+            let rejects = self.kernel.table.rejects().is_in_use();
+            if rejects && admit::is_rejected(&self.kernel, origin, self.rng.random()) {
+                self.owed += REJECTION;
+                self.tick.refusals.push(Duration::ZERO);
+                self.tick.refused.push(job.valve.client.0);
+                continue;
+            }
+            self.next_pid += 1;
             let mut socket = Socket::new(self.next_pid, origin);
             let parked = socket.syn(&self.kernel);
             let (phase, since) = (Phase::Connecting, self.now);
@@ -386,11 +402,13 @@ impl Sim {
                 entry().shift(State::Free);
                 (self.owed, self.thread_owes) =
                     (self.owed + REFUSAL, self.thread_owes + REFUSAL / 4);
+                self.tick.daemon += REFUSAL;
                 self.tick.refusals.push(self.now - waiter.since);
                 self.tick.refused.push(session.job.valve.client.0);
                 continue;
             }
             (self.owed, self.thread_owes) = (self.owed + GRANT, self.thread_owes + GRANT);
+            self.tick.daemon += GRANT;
             assert!(entry().end_wait(State::Granted, self.kernel.now()));
             assert!(!admit::is_still_parked(&self.kernel, &entry()));
             self.go_on(session);
@@ -422,6 +440,7 @@ impl Sim {
             blocked: roster.blocked(),
             elastic_share: 0.1,
             cancels_work: true,
+            spared: Some(Vec::new()),
             hooks_moved: false,
         };
         let (holders, lapsed) = (self.holders(), self.sweep());

@@ -139,7 +139,7 @@ fn a_few_lapses_at_a_storms_onset_do_not_let_idle_sessions_stall_it() {
 fn a_wave_of_logins_beside_a_busy_pool_is_no_slower_than_with_no_gate() {
     let slowest = |policy| {
         let mut sim = Sim::with(policy, 1.0, 1);
-        sim.burst(Job::pooled(millis(3)), 16);
+        sim.burst(Job::pooled(millis(20)), 16);
         sim.run(4.0);
         sim.offer(Job::connection(millis(10)).from(1, 50, Wait::Bounded), 3.0, 0.2);
         sim.run(4.0);

@@ -55,7 +55,7 @@ fn octets(ip: IpAddr) -> [u8; 16] {
 }
 
 /// Two ends of one family.
-pub fn ends(v6: bool) -> impl Strategy<Value = [SocketAddr; 2]> {
+fn ends(v6: bool) -> impl Strategy<Value = [SocketAddr; 2]> {
     let end = any::<([u8; 4], [u8; 16], u16)>().prop_map(move |(short, long, port)| {
         SocketAddr::new(if v6 { long.into() } else { short.into() }, port)
     });

@@ -135,7 +135,8 @@ impl Admin {
         );
         socket.set_read_timeout(Some(TIMEOUT))?;
         socket.set_write_timeout(Some(TIMEOUT))?;
-        let mut admin = Self { socket, sequence: 0, unanswered: VecDeque::new(), received: Vec::new() };
+        let mut admin =
+            Self { socket, sequence: 0, unanswered: VecDeque::new(), received: Vec::new() };
         let greeting = admin.receive().context("the server takes no connection")?;
         if let Err(error) = admin.log_in(&account, &greeting) {
             bail!("the daemon cannot log in ({error:#}); {REMEDY}");

@@ -121,7 +121,11 @@ fn symbols(server: u32) -> Result<(Symbols, Names)> {
     let all = [MARIADB, MYSQL].map(|it| {
         [it.thread_handling, it.session, it.query, it.database, it.account, it.user, it.address]
     });
-    let names = [all.as_flattened(), &ROUTINE, &[SOCKET, CONNECTION_ID, QUERY_ID, MARIADB.stage, MYSQL.stage]];
+    let names = [
+        all.as_flattened(),
+        &ROUTINE,
+        &[SOCKET, CONNECTION_ID, QUERY_ID, MARIADB.stage, MYSQL.stage],
+    ];
     let symbols = Symbols::read(server, &names.concat())?;
     let names = if symbols.get(QUERY_ID).is_ok() { MARIADB } else { MYSQL };
     Ok((symbols, names))
@@ -275,7 +279,9 @@ impl Layout {
             && self.client(glance).is_some_and(|client| {
                 let (usual, mut views) = (client.database.as_bytes(), self.views.lock().unwrap());
                 sql::tables(text).is_some_and(|tables| {
-                    tables.iter().all(|(schema, name)| views.is_table(schema.unwrap_or(usual), name))
+                    tables
+                        .iter()
+                        .all(|(schema, name)| views.is_table(schema.unwrap_or(usual), name))
                 })
             })
             && self.glance_at(glance.session) == Some(*glance);

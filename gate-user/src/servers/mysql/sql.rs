@@ -66,7 +66,8 @@ pub fn tables(sql: &[u8]) -> Option<Vec<Table<'_>>> {
         if depth != 0 || token != Sign(b',') && (before == Sign(b'.') || is(before, "for")) {
             continue;
         }
-        is_in_from = is(token, "from") || is_in_from && !is(token, "where group having order limit");
+        is_in_from =
+            is(token, "from") || is_in_from && !is(token, "where group having order limit");
         if is_in_from && (token == Sign(b',') || is(token, "from join straight_join")) {
             tables.push(match code[at + 1..] {
                 [Word(schema) | Name(schema), Sign(b'.'), Word(name) | Name(name), ..] => {

@@ -53,7 +53,8 @@ impl Views {
 
 fn is_no_view(data: &Path, file: &str) -> bool {
     let mut start = [0; VIEW.len()];
-    match File::open(data.join(format!("{file}.frm"))).and_then(|mut it| it.read_exact(&mut start)) {
+    match File::open(data.join(format!("{file}.frm"))).and_then(|mut it| it.read_exact(&mut start))
+    {
         Ok(()) => start != *VIEW,
         Err(error) => error.kind() == ErrorKind::NotFound && data.join("mysql").is_dir(),
     }

@@ -11,9 +11,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-const PROMPT: Terms = Terms { share: 0.04, max_cpus: 0.5, saved_seconds: 2.0 };
+use crate::admission::Bucket;
+
+const PROMPT: Terms = Terms { share: 0.04, max_cpus: 0.5, keeps: Duration::from_secs(2) };
 /// Little is saved, since the refuser spends it ahead of the database.
-const DELAYED: Terms = Terms { share: 0.16, max_cpus: 0.3, saved_seconds: 0.5 };
+const DELAYED: Terms = Terms { share: 0.16, max_cpus: 0.3, keeps: Duration::from_millis(500) };
 /// Those that wait are served together, this often. A handshake costs less with the caches warm.
 const ROUND: Duration = Duration::from_millis(50);
 /// Less than the shortest `connect_timeout` of libpq.
@@ -58,28 +60,12 @@ struct Terms {
     /// Together, the accounts must leave the refuser's one thread time for its other work.
     max_cpus: f64,
     /// How long unspent time is kept.
-    saved_seconds: f64,
-}
-
-/// CPU seconds.
-struct Savings {
-    per_second: f64,
-    max: f64,
-    balance: f64,
-}
-
-impl Savings {
-    fn new(terms: Terms, cpus: f64) -> Self {
-        let per_second = (terms.share * cpus).min(terms.max_cpus);
-        let max = per_second * terms.saved_seconds;
-        Self { per_second, max, balance: max }
-    }
+    keeps: Duration,
 }
 
 pub struct Budget {
-    accounts: [Savings; 2],
+    accounts: [Bucket; 2],
     started: Instant,
-    filled: Instant,
     recent: HashMap<IpAddr, u32>,
     recent_since: Instant,
     rejections: HashMap<IpAddr, (u32, Instant)>,
@@ -88,9 +74,9 @@ pub struct Budget {
 impl Budget {
     pub fn new(cpus: f64, now: Instant) -> Self {
         Self {
-            accounts: [PROMPT, DELAYED].map(|terms| Savings::new(terms, cpus)),
+            accounts: [PROMPT, DELAYED]
+                .map(|it| Bucket::full((it.share * cpus).min(it.max_cpus), it.keeps, now)),
             started: now,
-            filled: now,
             recent: HashMap::new(),
             recent_since: now,
             rejections: HashMap::new(),
@@ -108,9 +94,9 @@ impl Budget {
         let into_round =
             Duration::from_nanos_u128((now - self.started).as_nanos() % ROUND.as_nanos());
         let [prompt, delayed] = &self.accounts;
-        let account = if prompt.balance > if is_light { 0.0 } else { prompt.max / 2.0 } {
+        let account = if prompt.level() > if is_light { 0.0 } else { 0.5 } {
             Account::Prompt
-        } else if now - since > into_round && delayed.balance > 0.0 {
+        } else if now - since > into_round && delayed.level() > 0.0 {
             Account::Delayed
         } else {
             return Answer::After(ROUND - into_round);
@@ -123,10 +109,7 @@ impl Budget {
     }
 
     fn advance(&mut self, now: Instant) {
-        let passed = (now - std::mem::replace(&mut self.filled, now)).as_secs_f64();
-        for savings in &mut self.accounts {
-            savings.balance = (savings.balance + savings.per_second * passed).min(savings.max);
-        }
+        self.accounts.iter_mut().for_each(|account| account.charge(Duration::ZERO, now));
         if now - self.recent_since >= Duration::from_secs(1) {
             // A storm stays heavy from one second to the next.
             self.recent.retain(|_, count| {
@@ -138,11 +121,11 @@ impl Budget {
     }
 
     pub fn spend(&mut self, account: Account, cpu: Duration) {
-        self.accounts[account as usize].balance -= cpu.as_secs_f64();
+        self.accounts[account as usize].spend(cpu.as_secs_f64());
     }
 
     pub fn end(&mut self, account: Account) {
-        self.accounts[account as usize].balance += DEPOSIT.as_secs_f64();
+        self.accounts[account as usize].spend(-DEPOSIT.as_secs_f64());
     }
 
     pub fn shuns(&self, client: IpAddr, now: Instant) -> bool {

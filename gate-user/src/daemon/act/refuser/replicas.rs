@@ -45,6 +45,10 @@ impl Replicas {
         self.0.try_lock().is_ok_and(|mut all| all.get_mut(&client).is_some_and(|it| it.admits(now)))
     }
 
+    pub fn all(&self) -> Vec<ClientId> {
+        self.0.lock().unwrap().keys().copied().collect()
+    }
+
     /// A client that was refused had said that it is a replica. Its kind retries after `interval`.
     pub(super) fn refused(&self, client: ClientId, attempt: Attempt, interval: Duration) {
         find_or_add(&mut self.0.lock().unwrap(), client, attempt.told).refused(attempt, interval);
