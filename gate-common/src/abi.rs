@@ -88,6 +88,9 @@ pub struct Cancel {
     pub pid: u32,
 }
 
+/// The most gates of one daemon.
+pub const MAX_GATES: u32 = 64;
+
 /// The most networks, and the most cgroups, in all classes of one gate.
 pub const MAX_MATCHES: u32 = 4096;
 

@@ -14,6 +14,10 @@ pub const TASKS: usize = 1 << 15;
 /// just under one turn on a CPU at 250 Hz: any more would in effect be two turns.
 pub const QUANTUM: Nanos = Nanos::micros(3_500);
 
+/// A new task's first CPU time goes to its start, its login and its empty caches, and so is no
+/// statement's. Or each login would be long.
+const START_UP: Nanos = Nanos::millis(8);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
     Asleep,
@@ -146,7 +150,7 @@ impl Task {
 
     /// Whether a request has come, and it has had no CPU time since.
     pub fn is_starting(&self) -> bool {
-        self.is_unanswered() && self.cpu.get() == self.cpu_before.get()
+        self.is_unanswered() && self.cpu.get() <= self.cpu_before.get()
     }
 
     /// Whether its client hung up before the reply.
@@ -280,7 +284,7 @@ impl Task {
             let spent = busy.saturating_sub(self.busy_before.get());
             self.busy_when_short.set(self.busy_when_short.get() + spent);
         }
-        self.cpu_before.set(self.cpu.get());
+        self.cpu_before.set(self.cpu.get().max(self.cpu_before.get()));
         self.busy_before.set(busy);
         was_long
     }
@@ -353,6 +357,13 @@ impl Tasks {
         task
     }
 
+    /// The same for a task that has just been made.
+    pub fn enrol_new(&self, pid: u32) -> &Task {
+        let task = self.enrol(pid, Nanos(0));
+        task.cpu_before.set(START_UP.0);
+        task
+    }
+
     pub fn stir(&self, pid: u32) {
         let (word, bit) =
             (&self.stirred[opaque(pid as usize / 64) % (TASKS / 64)], 1 << (pid % 64));
@@ -397,6 +408,14 @@ mod tests {
         assert!(!work(task, 3, Pause::Preempted));
         assert!(work(task, 1, Pause::Sleep) && !task.is_long());
         assert_eq!(task.busy_when_short(), Nanos(0));
+    }
+
+    #[test]
+    fn a_login_is_not_long() {
+        let table = table(1);
+        let task = table.tasks().enrol_new(7);
+        assert!(!work(task, 6, Pause::Preempted) && !work(task, 1, Pause::Sleep));
+        assert!(!work(task, 4, Pause::Preempted) && work(task, 1, Pause::Preempted));
     }
 
     #[test]

@@ -9,6 +9,7 @@ mod callers;
 mod cancel;
 mod close;
 mod commands;
+mod dispatch;
 mod egress;
 mod env;
 mod ingress;

@@ -111,7 +111,7 @@ pub fn sched_wakeup_new(ctx: BtfTracePointContext) -> i32 {
         tasks.get(pid).inspect(|task| task.forget());
         return 0;
     }
-    let task = tasks.enrol(pid, Nanos(0));
+    let task = tasks.enrol_new(pid);
     task.wake(kernel.now());
     tasks.stir(pid);
     let parent = bpf_get_current_pid_tgid() as u32;

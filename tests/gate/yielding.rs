@@ -10,8 +10,9 @@ use std::{
 use anyhow::{Context, Result};
 use lab::{
     Lab,
-    client::{Pool, Session, Step},
-    gate::{Gate, GateOptions},
+    client::{Arrivals, Load, Pool, Session, Step},
+    gate::{Gate, GateOptions, gate_table},
+    postgres::PORT,
     process::{Process, Run, Signal},
     services::Kind,
     wait::{self, HANG},
@@ -84,6 +85,36 @@ fn a_statement_yields_until_it_ends_and_nothing_else_does() -> Result<()> {
     report.session.cancel()?;
     assert!(report.session.reply().is_err());
     wait::until("it has its weight back", || Ok(niceness(report.pid) == Some([0, 0])))
+}
+
+/// The first gate has scheduler hooks of its own, and the others share theirs.
+#[test]
+fn each_of_several_gates_sees_its_own_tasks_and_only_those() -> Result<()> {
+    let mut lab = Lab::serving(&[Kind::Tcp, Kind::Http], None)?;
+    let servers = std::mem::take(&mut lab.services);
+    let ports = [servers[0].kind.port(), servers[1].kind.port(), PORT];
+    let config = ports.map(|port| gate_table(&format!("port-{port}"), port, "")).concat();
+    let gate = Gate::from_config(&lab, &config)?;
+    gate.wait_until_attached()?;
+    let only_is_busy = |busy| {
+        wait::until("one gate sees the load", || {
+            Ok(gate.statuses()?.iter().all(|it| (it.cpu_usage > 0.3) == (it.port == busy)))
+        })
+    };
+    for restart in [false, true] {
+        if restart {
+            lab.restart_in_new_cgroup()?;
+        }
+        let (lookups, mut report) = (lookups(&lab)?, Report::start(&lab, lab.target())?);
+        report.yields()?;
+        only_is_busy(PORT)?;
+        report.session.cancel()?;
+        assert!(report.session.reply().is_err());
+        lookups.stop()?;
+    }
+    let visit = Load::patient(Arrivals::Burst(1), servers[1].cpu_query(HANG));
+    let _visit = visit.start(&lab.clients, servers[1].destination.clone());
+    only_is_busy(ports[1])
 }
 
 /// Without autogroup only the task's own nice value counts.

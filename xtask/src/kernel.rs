@@ -6,8 +6,9 @@ use std::{path::Path, thread};
 
 use anyhow::{Result, ensure};
 
+pub use self::initramfs::Source;
 use crate::{
-    guest::{self, Kernel},
+    guest::{Architecture, Kernel, Machine},
     setup,
 };
 
@@ -27,25 +28,38 @@ pub fn test(
         to_test.extend(ends.pop_if(|_| tests.is_some()));
         to_load.extend(ends);
     }
-    let mut failures = Vec::new();
-    for (kernels, tests) in [(to_load, None), (to_test, tests)] {
-        if !kernels.is_empty() {
-            let initramfs = initramfs::build(&kernels, binary, tests)?;
-            failures.extend(boot_all(&kernels, cpus, initramfs.path(), filter));
-        }
-    }
+    let source = Source { root: Path::new("/"), architecture: Architecture::Amd64 };
+    let guests = Guests { source, binary, cpus, filter };
+    report([guests.boot(&to_load, None)?, guests.boot(&to_test, tests)?].concat())
+}
+
+pub fn report(failures: Vec<String>) -> Result<()> {
     ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
 }
 
-/// Returns the failures.
-fn boot_all(kernels: &[Kernel], cpus: u32, initramfs: &Path, filter: Option<&str>) -> Vec<String> {
-    let (arguments, options) =
-        (&["-initrd".as_ref(), initramfs], &format!("-- {}", filter.unwrap_or_default()));
-    thread::scope(|scope| {
-        let boot = |kernel| scope.spawn(move || guest::boot(kernel, cpus, arguments, options));
-        let guests = Vec::from_iter(kernels.iter().map(boot));
-        let outcomes = guests.into_iter().map(|guest| guest.join().expect("booting cannot panic"));
-        outcomes.filter_map(Result::err).map(|error| format!("{error:#}")).collect()
-    })
+pub struct Guests<'g> {
+    pub source: Source<'g>,
+    pub binary: &'g Path,
+    pub cpus: u32,
+    pub filter: Option<&'g str>,
+}
+
+impl Guests<'_> {
+    /// All at once. Returns the failures.
+    pub fn boot(&self, kernels: &[Kernel], tests: Option<&Path>) -> Result<Vec<String>> {
+        if kernels.is_empty() {
+            return Ok(Vec::new());
+        }
+        let initramfs = initramfs::build(self.source, kernels, self.binary, tests)?;
+        let arguments = &["-initrd".as_ref(), initramfs.path()];
+        let options = &format!("-- {}", self.filter.unwrap_or_default());
+        let machine = Machine { architecture: self.source.architecture, cpus: self.cpus };
+        Ok(thread::scope(|scope| {
+            let boot = |kernel| scope.spawn(move || machine.boot(kernel, arguments, options));
+            let guests = Vec::from_iter(kernels.iter().map(boot));
+            let outcomes = guests.into_iter().map(|it| it.join().expect("booting cannot panic"));
+            outcomes.filter_map(Result::err).map(|error| format!("{error:#}")).collect()
+        }))
+    }
 }

@@ -1,5 +1,6 @@
 //! Sets up, builds, and runs the tests and the measurements. It builds without the eBPF toolchain.
 
+mod arm64;
 mod guest;
 mod kernel;
 mod measure;

@@ -95,6 +95,13 @@ const EMULATORS: &[(&str, Sign)] = &[
     ("busybox-static", Sign::Program("busybox")),
 ];
 
+/// To build for arm64, and boot it.
+const CROSS_TOOLS: &[(&str, Sign)] = &[
+    ("gcc-aarch64-linux-gnu", Sign::Program("aarch64-linux-gnu-gcc")),
+    ("libc6-dev-arm64-cross", Sign::Header("../aarch64-linux-gnu/include/stdio.h")),
+    ("qemu-system-arm", Sign::Program("qemu-system-aarch64")),
+];
+
 impl Sign {
     fn is_present(&self) -> bool {
         match self {
@@ -153,6 +160,11 @@ pub fn install_emulators() -> Result<()> {
     install_packages(EMULATORS)
 }
 
+pub fn install_cross_tools() -> Result<()> {
+    [EMULATORS, BOOTSTRAPPERS, CROSS_TOOLS].into_iter().try_for_each(install_packages)?;
+    shell::run(Command::new("rustup").args(["target", "add", crate::arm64::TARGET]))
+}
+
 pub fn install_checkers() -> Result<()> {
     install_packages(CHECKERS)?;
     // Up to Debian 12 this came with `prometheus`, and there is no such package.
@@ -174,7 +186,7 @@ pub fn install_drivers() -> Result<()> {
     shell::run(npm("install").args(["--ignore-scripts", "--no-audit", "--no-fund"]))
 }
 
-pub fn find_program(name: &str) -> Option<PathBuf> {
+fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     // Root's programs are not on a user's path.
     let dirs = env::split_paths(&path).chain(["/usr/sbin".into()]);

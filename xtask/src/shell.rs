@@ -30,6 +30,12 @@ pub fn cargo() -> Command {
     command
 }
 
+pub fn cargo_build() -> Command {
+    let mut command = cargo();
+    command.args(["build", "--release", "--package", "dbweir"]);
+    command
+}
+
 /// Runs a command in plain view, to a successful end.
 pub fn run(command: &mut Command) -> Result<()> {
     let line = describe(command);
@@ -49,6 +55,6 @@ pub fn build() -> Result<PathBuf> {
     if env::var_os(BINARY_VARIABLE).is_some() {
         return programs::binary();
     }
-    run(cargo().args(["build", "--release", "--package", "dbweir"]))?;
+    run(&mut cargo_build())?;
     Ok(target_dir()?.join("release/dbweir"))
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use programs::Run;
 
 use crate::{
-    guest::{self, Kernel},
+    guest::{self, Architecture, Kernel, Machine},
     setup, shell,
 };
 
@@ -57,12 +57,8 @@ pub fn test(deb: &Path) -> Result<()> {
     // Debian's kernels for virtual machines need no module for NVMe.
     let drive = format!("file={},format=raw,if=none,id=disk,snapshot=on", disk.display());
     let options = "root=/dev/nvme0n1 rw systemd.wants=test.service systemd.getty_auto=no";
-    guest::boot(
-        &kernel,
-        guest::CPUS,
-        &["-drive", &drive, "-device", "nvme,serial=1,drive=disk"],
-        options,
-    )
+    let machine = Machine { architecture: Architecture::Amd64, cpus: guest::CPUS };
+    machine.boot(&kernel, &["-drive", &drive, "-device", "nvme,serial=1,drive=disk"], options)
 }
 
 /// A tarball of Debian's files, made once.

@@ -118,9 +118,9 @@ fn kernel(findings: &mut Findings) {
             "the slower schedstat will serve",
         );
         findings.attempt(
-            hooks.load_read_tracing(),
-            "the tracepoint on TCP's reads",
-            "Redis's commands cannot be followed",
+            hooks.load_other_tracing(),
+            "the tracepoints for Redis and for several gates",
+            "Redis's commands cannot be followed, or only one gate can run",
         );
         findings.attempt(hooks.load_probes(), "uprobes", "the server cannot be probed");
         findings.want(

@@ -28,7 +28,7 @@ pub const CONTROL_SOCKET: &str = "/run/dbweir/control.sock";
 const METRICS_LISTEN: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 18289);
 const LARGEST_FILE: u64 = 1 << 20;
-const MAX_GATES: usize = 64;
+const MAX_GATES: usize = gate_common::abi::MAX_GATES as usize;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -34,7 +34,8 @@ use crate::{
     kernel::{
         callers::Callers,
         cgroup::Mounts,
-        hooks::{self, Hooks, Links},
+        dispatch::Dispatch,
+        hooks::{Hooks, Links},
         netns::Namespace,
         privileges::{self, Urgency},
         replay::Replayer,
@@ -51,6 +52,7 @@ pub struct Host {
     pub sched_source: Option<Source>,
     pub control_socket: PathBuf,
     pub caps: Arc<Mutex<Caps>>,
+    pub dispatch: Arc<Mutex<Dispatch>>,
 }
 
 /// A gate at work. Dropping it lets its waiters in, puts weights back, and detaches it.
@@ -106,6 +108,7 @@ impl Running {
                 Granter::new(state.clone(), peers, maps.events, headroom, Replayer::open()?, cpus);
             let parts = Parts {
                 hooks,
+                dispatch: host.dispatch.clone(),
                 refuser: handle.clone(),
                 mounts: mounts.clone(),
                 tagger: Tagger::new(maps.classes, mounts.root())?,
@@ -132,7 +135,6 @@ impl Running {
             watcher.attach(server)?;
             running.spawn("watch", move || watcher.run())?;
             running.spawn("survey", move || surveyor.run())?;
-            hooks::give_memory_back();
             Ok(running)
         })
     }
@@ -169,7 +171,7 @@ impl Drop for Running {
 
 fn measure_scheduler(hooks: &mut Hooks, wanted: Option<Source>) -> Result<(Source, Links)> {
     if wanted != Some(Source::Schedstat) {
-        match hooks.trace() {
+        match hooks.load_tracing().and_then(|()| hooks.trace_signals()) {
             Ok(links) => return Ok((Source::Tracepoints, links)),
             Err(error) if wanted.is_some() => {
                 return Err(

@@ -14,6 +14,7 @@ use gate_common::{
     slots::Lane,
     stats::FailOpen,
     table::STALE_AFTER,
+    task::Activity,
     time::Nanos,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -225,8 +226,11 @@ impl Granter {
     }
 
     fn sweep(&self, now: Now) -> u32 {
-        let kind = Kind::of(self.state.table.protocol());
-        sweep(&self.state.table, &self.gate, |pid| kind.sleep(pid), now.stamp)
+        let (table, kind) = (&self.state.table, Kind::of(self.state.table.protocol()));
+        // Only a task that may be asleep is worth a read of `/proc`.
+        let may_sleep =
+            |pid| table.tasks().get(pid).is_none_or(|it| it.activity() == Activity::Asleep);
+        sweep(table, &self.gate, |pid| may_sleep(pid).then(|| kind.sleep(pid))?, now.stamp)
     }
 
     fn sleep(&mut self) {

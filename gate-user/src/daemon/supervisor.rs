@@ -129,6 +129,7 @@ impl Supervisor {
             sched_source,
             control_socket: control_socket.into(),
             caps,
+            dispatch: Default::default(),
         };
         let mut supervisor = Self {
             file,

@@ -5,7 +5,7 @@
 use std::{
     collections::HashSet,
     os::fd::AsFd,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -31,9 +31,10 @@ use crate::{
     activity::State,
     admission::{Contenders, Load, TICK},
     kernel::{
-        cgroup::Mounts,
+        cgroup::{Cgroup, Mounts},
         clock::Now,
         discover::{self, Server},
+        dispatch::Dispatch,
         hooks::{Hooks, Links},
         privileges::{self, Urgency},
         sched::{LoadMeter, Source, Subject},
@@ -51,6 +52,7 @@ const NEEDED_TO_YIELD: [&str; 3] = ["CAP_SYS_NICE", "CAP_DAC_OVERRIDE", "CAP_SYS
 /// What the watch thread works with.
 pub struct Parts {
     pub hooks: Hooks,
+    pub dispatch: Arc<Mutex<Dispatch>>,
     pub refuser: RefuserHandle,
     pub mounts: Mounts,
     pub tagger: Tagger,
@@ -66,6 +68,8 @@ pub struct Watcher {
     /// Those that the kernel side has been told of.
     classes: Arc<Classes>,
     attachment: Option<Attachment>,
+    /// The cgroup whose tasks the scheduler hooks follow, and those hooks.
+    tracing: Option<(Cgroup, Links)>,
     census: Census,
     disk: DiskMeter,
     cpus: f64,
@@ -93,6 +97,7 @@ impl Watcher {
             state,
             parts,
             attachment: None,
+            tracing: None,
             census: Census::default(),
             disk: DiskMeter::default(),
             cpus: 1.0,
@@ -277,6 +282,16 @@ impl Watcher {
         })
     }
 
+    fn trace(&mut self, cgroup: &Cgroup) -> Result<()> {
+        self.tracing.take_if(|(traced, _)| traced != cgroup);
+        if self.tracing.is_none() && self.state.sched_source == Source::Tracepoints {
+            let links =
+                self.parts.dispatch.lock().unwrap().follow(&mut self.parts.hooks, cgroup)?;
+            self.tracing = Some((cgroup.clone(), links));
+        }
+        Ok(())
+    }
+
     fn move_to(&mut self, server: Server) -> Result<()> {
         self.state.table.set_protocol(self.protocol_of(&server));
         self.cpus = server.cpus(&self.parts.mounts)?;
@@ -286,6 +301,7 @@ impl Watcher {
         self.hooks_moved |= self.attachment.take().is_some();
         self.log_once(trial::try_replays(&server.listeners));
         let links = self.parts.hooks.attach(&server)?;
+        self.trace(&server.task_cgroup)?;
         if let Some(time_wait) = &self.parts.time_wait {
             time_wait.catch_up(self.state.port)?;
         }
@@ -332,6 +348,7 @@ impl Watcher {
             is_one_group,
             _links: links,
         });
+        self.parts.hooks.give_memory_back();
         Ok(())
     }
 }

@@ -4,14 +4,14 @@ use std::{
     any::Any,
     fs::File,
     net::TcpListener,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     path::Path,
 };
 
 use anyhow::{Context, Result, bail};
 use aya::{
     Btf, Ebpf, EbpfLoader,
-    maps::{CgroupArray, Map, SockMap},
+    maps::{CgroupArray, Map, MapData, SockMap},
     programs::{
         BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSock,
         CgroupSockAddr, Program, ProgramError, SkLookup, SockOps, UProbe,
@@ -29,6 +29,7 @@ use super::{
     cgroup::Cgroup,
     classes::ClassMaps,
     discover::Server,
+    dispatch::DISPATCHERS,
     libssl,
     table::{Events, HandshakeMap, Reweighs, SharedStatements, SharedTable, Starts},
     time_wait::{self, TimeWait},
@@ -37,8 +38,9 @@ use super::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/gate.bpf.o"));
 
-const TRACEPOINTS: [&str; 4] =
-    ["sched_switch", "sched_wakeup", "sched_wakeup_new", "signal_generate"];
+/// Each of these programs has the name of its tracepoint.
+pub(super) const SCHEDULER: [&str; 3] = ["sched_switch", "sched_wakeup", "sched_wakeup_new"];
+const SIGNALS: &str = "signal_generate";
 /// It fires at each read of a TCP socket, so only a gate for Redis attaches it.
 const READS: &str = "tcp_rcv_space_adjust";
 /// The programs of a cgroup, and their hooks. Those that take slots come after those that free them.
@@ -62,11 +64,19 @@ unsafe impl aya::Pod for Constants {}
 pub struct Hooks {
     ebpf: Ebpf,
     log: EbpfLogger<&'static dyn log::Log>,
+    /// The kernel's, while tracepoints' programs are being loaded.
+    btf: Option<Btf>,
 }
 
 /// Programs stay attached for as long as this is kept.
 #[derive(Default)]
-pub struct Links(Vec<Box<dyn Any + Send>>);
+pub struct Links(Vec<Box<dyn Any + Send + Sync>>);
+
+impl Links {
+    pub(super) fn keeping(it: impl Any + Send + Sync) -> Self {
+        Self(vec![Box::new(it)])
+    }
+}
 
 /// The maps that the daemon's threads work with.
 pub struct Maps {
@@ -115,7 +125,7 @@ impl Hooks {
             }
             .map_err(|error| refused(name, error))?;
         }
-        let mut hooks = Self { log: EbpfLogger::init(&mut ebpf)?, ebpf };
+        let mut hooks = Self { log: EbpfLogger::init(&mut ebpf)?, ebpf, btf: None };
         let [Some(Map::Array(table)), Some(Map::Array(statements))] =
             ["TABLE", "STATEMENTS"].map(|name| hooks.ebpf.map(name))
         else {
@@ -146,23 +156,30 @@ impl Hooks {
 
     /// Fails where tracing is not allowed.
     pub fn load_tracing(&mut self) -> Result<()> {
-        self.load_tracepoints(&TRACEPOINTS)
+        SCHEDULER.iter().chain([&SIGNALS]).try_for_each(|it| self.tracepoint(it, it).map(drop))
     }
 
-    pub fn load_read_tracing(&mut self) -> Result<()> {
-        self.load_tracepoints(&[READS])
+    /// The tracing that only some daemons need.
+    pub fn load_other_tracing(&mut self) -> Result<()> {
+        let mut all = DISPATCHERS.into_iter().chain([(READS, READS)]);
+        all.try_for_each(|(name, point)| self.tracepoint(name, point).map(drop))
     }
 
-    /// Those that are loaded already are left as they are.
-    fn load_tracepoints(&mut self, names: &[&str]) -> Result<()> {
-        let btf = Btf::from_sys_fs()?;
-        for name in names {
+    /// Loads the program, unless it is loaded already.
+    pub(super) fn tracepoint(&mut self, name: &str, point: &str) -> Result<&mut BtfTracePoint> {
+        if self.program(name)?.fd().is_err() {
+            let btf = self.btf.take().map_or_else(Btf::from_sys_fs, Ok)?;
             let program: &mut BtfTracePoint = self.program(name)?.try_into()?;
-            if program.fd().is_err() {
-                program.load(name, &btf).map_err(|error| refused(name, error))?;
-            }
+            program.load(point, &btf).map_err(|error| refused(name, error))?;
+            self.btf = Some(btf);
         }
-        Ok(())
+        Ok(self.program(name)?.try_into()?)
+    }
+
+    /// Loading parses the kernel's BTF, and the allocator would keep those 20 MB for ever.
+    pub fn give_memory_back(&mut self) {
+        self.btf = None;
+        trim_heap();
     }
 
     /// Loads every uprobe's program, to learn whether the kernel takes them.
@@ -173,21 +190,25 @@ impl Hooks {
         })
     }
 
-    /// Starts following the database's tasks.
-    pub fn trace(&mut self) -> Result<Links> {
-        self.load_tracing()?;
-        let mut links = Links::default();
-        for name in TRACEPOINTS {
-            attach!(links, self.program(name)?, BtfTracePoint);
-        }
-        Ok(links)
+    pub fn trace_signals(&mut self) -> Result<Links> {
+        self.attach_tracepoints(&[(SIGNALS, SIGNALS)])
+    }
+
+    pub(super) fn trace_scheduler(&mut self) -> Result<Links> {
+        self.attach_tracepoints(&SCHEDULER.map(|name| (name, name)))
     }
 
     /// Starts following which connection's command a server is running.
     pub fn trace_reads(&mut self) -> Result<Links> {
-        self.load_read_tracing()?;
+        self.attach_tracepoints(&[(READS, READS)])
+    }
+
+    pub(super) fn attach_tracepoints(&mut self, programs: &[(&str, &str)]) -> Result<Links> {
         let mut links = Links::default();
-        attach!(links, self.program(READS)?, BtfTracePoint);
+        for (name, point) in programs {
+            self.tracepoint(name, point)?;
+            attach!(links, self.program(name)?, BtfTracePoint);
+        }
         Ok(links)
     }
 
@@ -293,6 +314,16 @@ impl Hooks {
         self.ebpf.program_mut(name).with_context(|| format!("there is no program {name}"))
     }
 
+    /// Another handle on a map, which may outlive these programs.
+    pub(super) fn share_map(&self, name: &str) -> Result<Map> {
+        let (Some(Map::Array(map)) | Some(Map::CgroupArray(map)) | Some(Map::ProgramArray(map))) =
+            self.ebpf.map(name)
+        else {
+            bail!("there is no array {name}")
+        };
+        Ok(Map::from_map_data(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)?)
+    }
+
     fn take_map(&mut self, name: &str) -> Result<Map> {
         self.ebpf.take_map(name).with_context(|| format!("there is no map {name}"))
     }
@@ -334,8 +365,7 @@ fn netns_cookie() -> Result<u64> {
     Ok(cookie)
 }
 
-/// Loading parses the kernel's BTF, and the allocator would keep those 20 MB for ever.
-pub fn give_memory_back() {
+fn trim_heap() {
     // SAFETY: these only release pages that are free.
     #[cfg(target_env = "gnu")]
     unsafe {

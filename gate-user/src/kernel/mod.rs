@@ -10,6 +10,7 @@ pub mod clock;
 mod conntrack;
 mod cpu_controller;
 pub mod discover;
+pub mod dispatch;
 pub mod hooks;
 pub mod libssl;
 pub mod memory;

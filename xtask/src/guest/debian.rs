@@ -1,6 +1,10 @@
 //! Debian's kernels for virtual machines: downloaded and unpacked, never installed.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use programs::Run;
@@ -50,6 +54,13 @@ impl Kernel {
             fs::rename(unpacked, &kernel.root)?;
         }
         Ok(kernel)
+    }
+
+    /// The one among a system's files.
+    pub fn unpacked_in(root: &Path) -> Result<Self> {
+        let modules =
+            fs::read_dir(root.join("lib/modules"))?.next().context("it has no kernel")??;
+        Ok(Self { release: modules.file_name().display().to_string(), root: root.into() })
     }
 
     pub fn image(&self) -> PathBuf {

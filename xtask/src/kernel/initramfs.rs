@@ -12,7 +12,7 @@ use nix::unistd::{User, geteuid};
 use programs::{PASSWORD, Run, SUPERUSER};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::{guest::Kernel, setup};
+use crate::guest::{Architecture, Kernel};
 
 /// Those that busybox lacks, or has too little of.
 const PROGRAMS: [&str; 5] = ["ip", "ldd", "openssl", "setpriv", "unshare"];
@@ -23,9 +23,42 @@ const MODULES: [&str; 3] = ["inet_diag", "tcp_diag", "veth"];
 /// The real one would take most of a guest's time, so this hands out the cluster that the host made.
 const INITDB: &str = "#!/bin/sh\nfor data; do :; done\nexec cp -a /cluster/. \"$data\"\n";
 
+/// The system that a guest's programs and libraries are copied from.
+#[derive(Clone, Copy)]
+pub struct Source<'s> {
+    pub root: &'s Path,
+    pub architecture: Architecture,
+}
+
+impl Source<'_> {
+    fn file(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        Ok(self.root.join(path.as_ref().strip_prefix("/")?))
+    }
+
+    /// Its path within the system.
+    fn find(&self, dirs: &[&str], name: &str) -> Result<PathBuf> {
+        let mut paths = dirs.iter().map(|dir| Path::new(dir).join(name));
+        let found = paths.find(|path| self.file(path).is_ok_and(|file| file.exists()));
+        found.with_context(|| format!("{name} is missing"))
+    }
+
+    fn library(&self, name: &str) -> Result<PathBuf> {
+        let dirs = match self.architecture {
+            Architecture::Amd64 => ["/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu"],
+            Architecture::Arm64 => ["/lib/aarch64-linux-gnu", "/usr/lib/aarch64-linux-gnu"],
+        };
+        self.find(&dirs, name)
+    }
+}
+
 /// With no tests, the guest runs `dbweir doctor`.
-pub fn build(kernels: &[Kernel], binary: &Path, tests: Option<&Path>) -> Result<NamedTempFile> {
-    let root = Root(tempfile::tempdir()?);
+pub fn build(
+    source: Source,
+    kernels: &[Kernel],
+    binary: &Path,
+    tests: Option<&Path>,
+) -> Result<NamedTempFile> {
+    let root = Root(tempfile::tempdir()?, source);
     fs::set_permissions(&root.0, Permissions::from_mode(0o755))?;
     root.write("/init", include_str!("init.sh"))?;
     root.write("/etc/passwd", "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n")?;
@@ -35,7 +68,7 @@ pub fn build(kernels: &[Kernel], binary: &Path, tests: Option<&Path>) -> Result<
         root.install(tests, "/usr/bin/tests")?;
         root.install_programs("/bin", &["bash"])?;
         root.install_programs("/usr/bin", &PROGRAMS)?;
-        root.mirror("/usr/lib/ssl/openssl.cnf")?;
+        root.copy(&source.file("/etc/ssl/openssl.cnf")?, "/usr/lib/ssl/openssl.cnf")?;
         root.add_postgres()?;
     }
     for kernel in kernels {
@@ -56,9 +89,9 @@ pub fn build(kernels: &[Kernel], binary: &Path, tests: Option<&Path>) -> Result<
 }
 
 /// The guest's files, before they are packed.
-struct Root(TempDir);
+struct Root<'s>(TempDir, Source<'s>);
 
-impl Root {
+impl Root<'_> {
     /// Where a path of the guest is on the host, with the directories above it made.
     fn place(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let place = self.0.path().join(path.as_ref().strip_prefix("/")?);
@@ -77,17 +110,24 @@ impl Root {
     }
 
     fn mirror(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.copy(path.as_ref(), &path)
+        self.copy(&self.1.file(&path)?, &path)
     }
 
     /// Copies a program, and the libraries that it links.
     fn install(&self, program: &Path, to: impl AsRef<Path>) -> Result<()> {
         self.copy(program, to)?;
-        // It fails for a script or a static program, which link none.
-        let linked = Command::new("ldd").arg(program).run().unwrap_or_default();
-        for library in linked.split_whitespace().filter(|word| word.starts_with('/')) {
-            if !self.place(library)?.exists() {
-                self.mirror(library)?;
+        // It fails for a script. Unlike `ldd`, it reads programs of any architecture.
+        let mut readelf = Command::new("readelf");
+        let about = readelf.args(["--dynamic", "--segments"]).arg(program).env("LC_ALL", "C").run();
+        let about = about.unwrap_or_default();
+        let needed = about.lines().filter_map(|line| {
+            let marks = ["Shared library: [", "program interpreter: "];
+            marks.iter().find_map(|mark| line.split_once(mark))?.1.strip_suffix(']')
+        });
+        for name in needed {
+            let library = self.1.library(name)?;
+            if !self.place(&library)?.exists() {
+                self.install(&self.1.file(&library)?, &library)?;
             }
         }
         Ok(())
@@ -95,16 +135,15 @@ impl Root {
 
     fn install_programs(&self, dir: &str, names: &[&str]) -> Result<()> {
         names.iter().try_for_each(|name| {
-            let program =
-                setup::find_program(name).with_context(|| format!("{name} is missing"))?;
-            self.install(&program, Path::new(dir).join(name))
+            let program = self.1.find(&["/usr/bin", "/bin"], name)?;
+            self.install(&self.1.file(program)?, Path::new(dir).join(name))
         })
     }
 
     fn add_postgres(&self) -> Result<()> {
         let bin = programs::postgres_bin().context("PostgreSQL is not installed")?;
         for program in ["postgres", "psql"].map(|name| bin.join(name)) {
-            self.install(&program, &program)?;
+            self.install(&self.1.file(&program)?, &program)?;
         }
         fs::create_dir(self.place(bin.with_file_name("lib"))?)?;
         self.mirror("/usr/share/postgresql")?;

@@ -23,7 +23,7 @@ use gate_common::{
 };
 
 use crate::{
-    admission::{Backoff, TICK},
+    admission::{Backoff, Bucket, TICK},
     daemon::sense::labels::application_hash,
     kernel::{
         clock::Now,
@@ -36,13 +36,15 @@ use crate::{
 /// The time that a thread is given to read a request. A statement that is to be killed wastes it.
 const HEAD_START: Duration = Duration::from_micros(80);
 /// The longest that a round waits for a start to be announced. On a Unix socket none is, so after a
-/// kill there the rounds come quickly for a while, as they do while a thread is slow to begin.
+/// kill there the rounds come quickly for a while, as they do while a request is held back.
 const CALM_PAUSE: Duration = Duration::from_millis(5);
 const ALERT_PAUSE: Duration = Duration::from_micros(400);
+/// While a thread is slow to begin, or plans a statement that is to be killed.
+const PLANNING_PAUSE: Duration = Duration::from_micros(60);
 const ALERT_FOR: Nanos = Nanos::millis(1000);
-/// A pause is at least this many times its round, so that a busy server cannot make the thread take
-/// more than a tenth of a CPU.
-const PAUSE_PER_WORK: u32 = 9;
+/// The most of a CPU that the thread takes, however busy the server is, and over how long.
+const MAX_CPUS: f64 = 0.15;
+const AVERAGED_OVER: Duration = Duration::from_millis(50);
 /// While there is nothing to judge, the connection is checked this often.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 /// So many kills, and their answers, fit in the socket's buffers.
@@ -169,6 +171,7 @@ impl Worker {
     /// Returns once it is told to stop.
     fn serve(&self, mut admin: Admin) -> Result<()> {
         let (mut watched, mut alert_until) = (HashMap::new(), Nanos(0));
+        let mut budget = Bucket::full(MAX_CPUS, AVERAGED_OVER, Instant::now());
         loop {
             admin.take_answers()?.into_iter().for_each(|pid| self.tasks.held().release(pid));
             let (now, room) = (Now::read(), MAX_UNANSWERED.saturating_sub(admin.unanswered()));
@@ -186,7 +189,7 @@ impl Worker {
             if watched.len() > 2 * pids.len() {
                 watched.retain(|&pid, _| self.tasks.tasks().get(pid).is_some());
             }
-            let (mut doomed, mut is_expecting) = (Vec::new(), false);
+            let (mut doomed, mut pause) = (Vec::new(), CALM_PAUSE);
             let mut tasks =
                 Vec::from_iter(pids.iter().filter_map(|&pid| self.tasks.tasks().get(pid)));
             // A statement that has ended makes room for one that has begun.
@@ -202,24 +205,25 @@ impl Worker {
                         alert_until = Nanos(now.stamp.0 + ALERT_FOR.0);
                     }
                 }
-                is_expecting |= has_run
-                    && watched.statement.as_ref().map_or(task.is_unanswered(), |it| it.is_doomed);
+                pause = pause.min(match &watched.statement {
+                    Some(running) if has_run && running.is_doomed => PLANNING_PAUSE,
+                    None if has_run && task.is_unanswered() => PLANNING_PAUSE,
+                    _ => CALM_PAUSE,
+                });
             }
             drop(orders);
             if !doomed.is_empty() {
                 admin.kill(&doomed)?;
             }
-            is_expecting |= admin.unanswered() > 0 && !self.layout.has_query_ids();
-            self.pause(now.instant.elapsed(), is_expecting || now.stamp < alert_until);
+            if now.stamp < alert_until || admin.unanswered() > 0 && !self.layout.has_query_ids() {
+                pause = pause.min(ALERT_PAUSE);
+            }
+            budget.charge(now.instant.elapsed(), Instant::now());
+            thread::sleep(AVERAGED_OVER.mul_f64((-budget.level()).max(0.0)));
+            if self.starts.lock().unwrap().wait(pause) {
+                thread::sleep(HEAD_START);
+            }
         }
-    }
-
-    fn pause(&self, work: Duration, is_alert: bool) {
-        let until = Instant::now() + PAUSE_PER_WORK * work;
-        let timeout = if is_alert { ALERT_PAUSE } else { CALM_PAUSE };
-        let has_started = self.starts.lock().unwrap().wait(timeout);
-        let least = if has_started { HEAD_START } else { Duration::ZERO };
-        thread::sleep(until.saturating_duration_since(Instant::now()).max(least));
     }
 
     /// Gives what to kill now, if anything.

@@ -45,8 +45,8 @@ const fn millis(millis: u64) -> Option<Duration> {
 
 impl Defence {
     pub fn all() -> impl Iterator<Item = Self> {
-        let haproxy = [2, 4, 8, 40].map(|it| Self::Proxy(Peer::Haproxy, Tuning::new(it, QUEUE)));
-        let pgbouncer = [(2, None), (4, millis(400)), (8, None), (32, millis(100))].map(
+        let haproxy = [2, 4, 8].map(|it| Self::Proxy(Peer::Haproxy, Tuning::new(it, QUEUE)));
+        let pgbouncer = [(2, None), (4, millis(400)), (8, millis(100)), (32, millis(100))].map(
             |(connections, timeout)| {
                 Self::Proxy(Peer::Pgbouncer, Tuning { connections, queue: QUEUE, timeout })
             },
@@ -71,6 +71,8 @@ impl Defence {
     pub fn raise(self, lab: &Lab, has_pooler: bool) -> Result<Standing> {
         let (connections, timeout) = match self {
             Self::Limits { connections, timeout } => (i64::from(connections), timeout),
+            // The server does not notice that PgBouncer has given up on a statement.
+            Self::Proxy(_, tuning) => (-1, tuning.timeout),
             _ => (-1, None),
         };
         let timeout = timeout.unwrap_or_default().as_millis();

@@ -66,6 +66,7 @@ struct RefuserContext {
     handshakes: RefCell<HandshakeMap>,
     permits: Semaphore,
     tls: Tls,
+    role: postgres::Role,
 }
 
 /// How a dialogue with a shed client ended.
@@ -104,6 +105,7 @@ impl Refuser {
                 handshakes: handshakes.into(),
                 permits: Semaphore::new(MAX_CLIENTS),
                 tls: Tls::new(cpus),
+                role: postgres::Role::default(),
             },
         })
     }

@@ -5,6 +5,7 @@ mod fallbacks;
 mod login;
 
 use std::{
+    cell::Cell,
     io,
     net::IpAddr,
     path::Path,
@@ -29,7 +30,7 @@ use self::{
     login::Login,
 };
 use super::{Outcome, RefuserContext, TO_SPEAK, tls::Library};
-use crate::kernel::clock::Now;
+use crate::{admission::TICK, kernel::clock::Now};
 
 /// A first message's length and its code.
 const HEAD_LEN: usize = 8;
@@ -124,7 +125,7 @@ impl Client<'_> {
             ClientRequest::Cancel(cancel) => return Outcome::Forward(cancel),
             ClientRequest::Tls => return Outcome::Untold,
         };
-        let is_standby = is_standby(self.context.common.server_pid.load(Relaxed));
+        let is_standby = self.context.role.is_standby(self.context.common.server_pid.load(Relaxed));
         match tls {
             None => self.fallbacks().refused_in_plaintext(self.id, login.id(), Instant::now()),
             // These drivers take the refusal as final, but for libpq 13 on a standby.
@@ -187,9 +188,19 @@ async fn read_request(
     Ok(ClientRequest::Login(Login::default()))
 }
 
-/// The server runs in its data directory, and removes this file when it is promoted.
-fn is_standby(postmaster: i32) -> bool {
-    Path::new(&format!("/proc/{postmaster}/cwd/standby.signal")).exists()
+/// Whether the server is a standby, and when that was found. A storm need not ask each time.
+#[derive(Default)]
+pub struct Role(Cell<Option<(bool, Instant)>>);
+
+impl Role {
+    /// The server runs in its data directory, and removes this file when it is promoted.
+    fn is_standby(&self, postmaster: i32) -> bool {
+        let known = self.0.get().filter(|(_, at)| at.elapsed() < TICK).unwrap_or_else(|| {
+            (Path::new(&format!("/proc/{postmaster}/cwd/standby.signal")).exists(), Instant::now())
+        });
+        self.0.set(Some(known));
+        known.0
+    }
 }
 
 #[cfg(test)]
