@@ -33,8 +33,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(1);
 const ALIVE_FOR: Duration = Duration::from_secs(2);
 /// A lane is waited for if it had a waiter for this share of a tick.
 const WAITED_FOR: f64 = 0.25;
-/// In a surge, one grant in this many goes to the oldest, to see whether it is still there. All do
-/// while the line is no longer than a crowd that calm would let in, as when clients take turns.
+/// In a surge, one grant in this many goes to the oldest, to see whether it is still there.
 const PROBE_EVERY: u64 = 8;
 
 /// A spaced grant may be this late without delaying the next, since they are made in rounds.
@@ -170,7 +169,8 @@ impl<T> Gate<T> {
         self.bystanders.update(&usage);
         let aim = match self.overload.state() {
             State::Overload => Aim::Tight,
-            State::Surge if !self.bystanders.crowd(&usage) => Aim::Tight,
+            State::Surge if self.line_is_long() && !self.bystanders.crowd(&usage) => Aim::Tight,
+            State::Surge => Aim::Wary,
             _ if self.trial.is_parking() && self.policy.mode == Mode::Enforce => Aim::Convoy,
             _ => Aim::Loose,
         };
@@ -180,6 +180,9 @@ impl<T> Gate<T> {
 
     fn review_overload(&mut self, seen: &Observation, load: &Load, now: Instant) {
         let is_futile = self.overload.update(seen.arrivals, load, self.policy.limit.fixed());
+        if seen.arrivals.rejected > 0 && self.plan.state == State::Overload {
+            self.overload.dropping(now);
+        }
         self.overload.end_if_over(seen.lanes[0].holders < self.plan.limit, now);
         if !self.may_shed(now) {
             self.overload.end();
@@ -249,6 +252,11 @@ impl<T> Gate<T> {
     /// Whether new connections are let in unasked.
     fn steps_aside(&self, now: Instant) -> bool {
         self.breaker.harm(now).is_some() || self.plan.database_silent
+    }
+
+    /// A shorter one is a crowd that calm would have let in, such as a pool that opens.
+    fn line_is_long(&self) -> bool {
+        self.queue(Lane::Newcomers).len() as f64 > LOOSE * self.plan.load.cpus.max(1.0)
     }
 
     fn may_shed(&self, now: Instant) -> bool {
@@ -336,6 +344,7 @@ impl<T> Gate<T> {
     }
 
     fn pick_newcomer(&mut self, now: Instant) -> Option<Waiter<T>> {
+        let is_long = self.line_is_long();
         let is_spaced = self.plan.stance == Stance::Shedding && self.policy.limit == Limit::Auto;
         let Line { queues: [queue, ..], grants, next_grant, some_left, .. } = &mut self.line;
         if queue.is_empty() || (is_spaced && now < *next_grant) {
@@ -343,7 +352,6 @@ impl<T> Gate<T> {
         }
         *next_grant = (*next_grant).clamp(now - LATE_GRANT, now) + self.law.spacing();
         *grants += 1;
-        let is_long = queue.len() as f64 > LOOSE * self.plan.load.cpus.max(1.0);
         let newest_first = match self.plan.state {
             State::Calm => false,
             State::Surge => is_long && !*some_left && *grants % PROBE_EVERY != 0,

@@ -36,6 +36,8 @@ const CEILING: f64 = 8192.0;
 pub enum Aim {
     /// Only so that a storm's onset finds the database with a crowd that it can still serve.
     Loose,
+    /// The same, while this may be that onset.
+    Wary,
     /// So that fewer transactions queue for each other's locks.
     Convoy,
     /// So that answers are as prompt as they can be while the CPUs are full.
@@ -184,11 +186,13 @@ impl Law {
         }
         let own = match self.aim {
             Aim::Loose => LOOSE * usage.cpus,
+            Aim::Wary => AT_REST * usage.cpus,
             Aim::Convoy => CONVOY * usage.cpus,
             // Sleepers wake by chance, so there is room for a standard deviation of them.
             Aim::Tight => usage.cpus + SPARE + asleep.sqrt(),
         };
-        let share = if self.aim == Aim::Loose { LOOSE_SHARE } else { FAIR_SHARE };
+        let share =
+            if matches!(self.aim, Aim::Loose | Aim::Wary) { LOOSE_SHARE } else { FAIR_SHARE };
         let wanted = own.max((runnable - holders - lapsed) / (1.0 - share));
         let factor = (wanted + asleep / busy.max(f64::EPSILON)) / (runnable + asleep);
         Some(factor.clamp(MAX_CUT, MAX_RAISE))
@@ -197,7 +201,7 @@ impl Law {
 
 fn floor(cpus: f64, aim: Aim) -> f64 {
     match aim {
-        Aim::Loose => AT_REST * cpus.max(1.0),
+        Aim::Loose | Aim::Wary => AT_REST * cpus.max(1.0),
         Aim::Convoy => CONVOY * cpus.max(1.0),
         Aim::Tight => cpus.ceil() + 1.0,
     }

@@ -15,6 +15,7 @@ const SMOOTHING: f64 = 0.2;
 pub struct Rejecting {
     /// Arrivals per second beyond those that got in, lately.
     excess: f64,
+    share: f64,
 }
 
 impl Rejecting {
@@ -25,6 +26,13 @@ impl Rejecting {
         let now = excess as f64 / load.elapsed.as_secs_f64();
         self.excess += (now - self.excess) * SMOOTHING;
         let budget = (BUDGET_PER_CPU * load.cpus).clamp(BUDGET_PER_CPU, MAX_BUDGET);
-        if self.excess.min(now) > budget { 1.0 - SPENT_BEYOND * budget / now } else { 0.0 }
+        let wanted = 1.0 - SPENT_BEYOND * budget / now;
+        self.share = match seen.rejected {
+            _ if self.excess.min(now) <= budget => 0.0,
+            rejected if rejected == 0 || self.share == 0.0 => wanted,
+            // Each client's surplus is only an estimate, and too high a one would idle the CPUs.
+            rejected => wanted.min(self.share * wanted * excess as f64 / rejected as f64),
+        };
+        self.share
     }
 }
