@@ -38,9 +38,11 @@ fn owner_of(pid: u32) -> u32 {
 
 /// Gives a task to the gate of the running one. Returns that, or else the gate that has lost it.
 fn adopt(pid: u32) -> u32 {
-    let count = MEMBER_COUNT.get(0).map_or(0, |&count| count.min(MAX_GATES));
+    let count = MEMBER_COUNT.get(0).map_or(0, |&count| count);
+    // Linux 6.1 must see the constant bound, which the compiler would merge with the other.
+    let mut gates = (0..MAX_GATES).take_while(|&gate| gate < opaque(count));
     let is_member = |&gate: &u32| MEMBERS.current_task_under_cgroup(gate) == Ok(true);
-    let (before, now) = (owner_of(pid), opaque((0..count).find(is_member).unwrap_or(NOBODY)));
+    let (before, now) = (owner_of(pid), opaque(gates.find(is_member).unwrap_or(NOBODY)));
     if before != now
         && let Some(owner) = OWNERS.get(pid % TASKS as u32)
     {
