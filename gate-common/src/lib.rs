@@ -2,8 +2,11 @@
 //!
 //! Everything here compiles for BPF, so nothing may panic, allocate or loop without a bound.
 #![cfg_attr(not(test), no_std)]
-#![cfg_attr(target_arch = "bpf", feature(core_intrinsics, asm_experimental_arch))]
-#![cfg_attr(target_arch = "bpf", allow(internal_features, unused_features, unexpected_cfgs))]
+#![cfg_attr(
+    target_arch = "bpf",
+    feature(core_intrinsics),
+    allow(internal_features, unexpected_cfgs)
+)]
 
 pub mod abi;
 pub mod admit;

@@ -334,7 +334,9 @@ impl Tasks {
     }
 
     pub fn get(&self, pid: u32) -> Option<&Task> {
-        Some(self.place(pid)).filter(|task| pid != 0 && task.pid() == pid)
+        Some(self.place(pid))
+            .filter(|task| pid != 0 && task.pid() == pid)
+            .inspect(|task| task.pid.acquire())
     }
 
     /// Gives a task its place, with nothing known of it but its `cpu` time so far.

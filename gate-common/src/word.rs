@@ -32,6 +32,10 @@ mod host {
             self.atomic().load(SeqCst)
         }
 
+        /// Call it after reading a word that vouches for others, such as a tag or an id. They are
+        /// then read no earlier. Here every read is so already.
+        pub fn acquire(&self) {}
+
         pub fn set(&self, value: u64) {
             self.atomic().store(value, Release);
         }
@@ -55,36 +59,35 @@ mod host {
 
 #[cfg(target_arch = "bpf")]
 mod bpf {
-    use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_or, atomic_xadd};
+    use core::intrinsics::{
+        AtomicOrdering::SeqCst, atomic_cxchg, atomic_or, atomic_xadd, atomic_xchg,
+    };
 
-    /// x86-64 keeps loads in order, and stores. Elsewhere that takes a barrier, since acquire and
-    /// release instructions need Linux 6.15. An atomic on the stack is one, and shares no cache line.
-    #[inline(always)]
-    fn keep_order() {
-        #[cfg(not(bpf_target_arch = "x86_64"))]
-        // SAFETY: it changes only the register that it names, and a word that is on the stack.
-        unsafe {
-            let mut word = 0u64;
-            core::arch::asm!(
-                "{0} = atomic_fetch_add((u64 *)({1} + 0), {0})",
-                inout(reg) 0u64 => _,
-                in(reg) &raw mut word,
-            );
-        }
-    }
+    /// x86-64 keeps loads in order, and stores. Elsewhere only a full atomic does, since acquire
+    /// and release instructions need Linux 6.15.
+    const IS_ORDERED: bool = cfg!(bpf_target_arch = "x86_64");
 
     impl super::Word {
         pub fn get(&self) -> u64 {
             // SAFETY: the pointer is aligned and valid for as long as `self`.
-            let value = unsafe { self.0.as_ptr().read_volatile() };
-            keep_order();
-            value
+            unsafe { self.0.as_ptr().read_volatile() }
+        }
+
+        pub fn acquire(&self) {
+            if !IS_ORDERED {
+                self.add(0);
+            }
         }
 
         pub fn set(&self, value: u64) {
-            keep_order();
             // SAFETY: as in `get`, and the atomic's interior mutability allows the write.
-            unsafe { self.0.as_ptr().write_volatile(value) }
+            unsafe {
+                if IS_ORDERED {
+                    self.0.as_ptr().write_volatile(value);
+                } else {
+                    atomic_xchg::<u64, { SeqCst }>(self.0.as_ptr(), value);
+                }
+            }
         }
 
         pub fn add(&self, value: u64) -> u64 {

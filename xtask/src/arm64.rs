@@ -40,7 +40,9 @@ pub fn test(cpus: u32, filter: Option<&str>) -> Result<()> {
     let tests = test::build_kernel_tests(cross(cargo))?;
     let source = Source { root: &root, architecture: Architecture::Arm64 };
     let guests = Guests { source, binary: &binary, cpus, filter };
-    kernel::report(guests.boot(&[Kernel::unpacked_in(&root)?], Some(&tests))?)
+    let kernels = [Kernel::unpacked_in(&root)?];
+    kernel::report(guests.boot(&kernels, None)?)?;
+    kernel::report(guests.boot(&kernels, Some(&tests))?)
 }
 
 /// Debian's files for arm64: unpacked once, and never run on this machine.

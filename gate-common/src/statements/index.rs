@@ -27,7 +27,7 @@ impl<T, const N: usize> Index<T, N> {
     }
 
     pub fn place_of(&self, id: u64) -> Option<usize> {
-        self.search(id, |it| it.get() == id)
+        self.search(id, |it| it.get() == id).inspect(|&place| self.at(place).id.acquire())
     }
 
     pub fn get(&self, id: u64) -> Option<&T> {

@@ -338,6 +338,7 @@ impl Table {
         let index = opaque(index) % RECORDS;
         let record = &self.records[index];
         let tag = Tag(record.tag.get());
+        record.tag.acquire();
         Entry { id: RecordId::new(index, tag.generation()), record, tag, table: self }
     }
 
