@@ -74,12 +74,14 @@ pub struct Origin {
     pub class: ClassId,
     /// The class that its cgroup alone would give it.
     pub cgroup_class: ClassId,
-    padding: [u16; 3],
+    /// As an array it would be zeroed by a call, which takes stack.
+    padding: u16,
+    more_padding: u32,
 }
 
 impl Origin {
     pub fn new(client: ClientId, by_address: Match, by_cgroup: Match) -> Self {
         let (class, cgroup_class) = (by_address.min(by_cgroup).class(), by_cgroup.class());
-        Self { client, class, cgroup_class, padding: [0; 3] }
+        Self { client, class, cgroup_class, padding: 0, more_padding: 0 }
     }
 }

@@ -1,7 +1,6 @@
 //! What clients send: SYNs and requests take a slot or are parked.
 
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
-use aya_log_ebpf::warn;
 use gate_common::{
     abi::{Handshake, Why},
     admit::{self, Env},
@@ -73,8 +72,7 @@ fn handshake(kernel: &Kernel, skb: &Skb, segment: &Segment) -> Option<i32> {
     callers::count(&tuple.client, Call::Offered);
     let origin = origin::of_syn(skb, segment, &tuple);
     let entry = admit::offer(kernel, origin, segment.seq)?;
-    if let Err(error) = HANDSHAKES.insert(tuple, Handshake { id: entry.id, origin }, 0) {
-        warn!(skb.0, "a handshake could not be stored, and passed: error {}", error);
+    if HANDSHAKES.insert(tuple, Handshake { id: entry.id, origin }, 0).is_err() {
         kernel.stats().failed_open(FailOpen::TableFull);
         entry.shift(State::Free);
         return None;

@@ -76,7 +76,9 @@ fn build() -> Result<()> {
 fn link(ir: &str, linker: &Path, out: &Path) -> Result<Vec<u8>> {
     let (source, object) = (out.join("gate.ll"), out.join("gate.o"));
     let zero = "[ zeroinitializer, %";
-    fs::write(&source, ir.replace("[ undef, %", zero).replace("[ poison, %", zero))?;
+    let defined = ir.replace("[ undef, %", zero).replace("[ poison, %", zero);
+    // A call takes 32 bytes of the stack, which ingress has not to spare.
+    fs::write(&source, defined.replace("@llvm.memset.p0", "@llvm.memset.inline.p0"))?;
     let names = ir.lines().filter(|line| line.contains(" section \"") || line.starts_with('@'));
     let names = names.filter_map(|line| line.split_once('@')?.1.split([' ', '(']).next());
     let status = Command::new(linker)

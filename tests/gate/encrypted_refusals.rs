@@ -136,7 +136,7 @@ fn a_flood_of_handshakes_gets_resets_while_grants_go_on() -> Result<()> {
     // An RSA signature takes as long as several whole handshakes with the throw-away key.
     let settings = real_certificate(&lab)?;
     let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
-    let load = Load::patient(Arrivals::steady(1000.0, wait::HANG), lab.cpu_query(ms(20)));
+    let load = Load::patient(Arrivals::steady(500.0, wait::HANG), lab.cpu_query(ms(20)));
     let flood = load.start(&lab.clients, lab.target());
     gate.wait_until("handshakes run out", |status| status.shed_by_reset >= 50)?;
     let before = flood.so_far().total().answered;

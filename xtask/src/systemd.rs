@@ -43,6 +43,7 @@ pub fn test(deb: &Path) -> Result<()> {
     [&test, &units].into_iter().try_for_each(fs::create_dir_all)?;
     fs::write(units.join("test.service"), UNIT)?;
     fs::write(test.join("guest.sh"), include_str!("systemd/guest.sh"))?;
+    fs::write(test.join("manual.sh"), manuals_commands()?)?;
     fs::copy(released(&cache)?, test.join("old.deb"))?;
     fs::copy(deb, test.join("new.deb"))?;
     for name in ["inet_diag", "tcp_diag"] {
@@ -59,6 +60,18 @@ pub fn test(deb: &Path) -> Result<()> {
     let options = "root=/dev/nvme0n1 rw systemd.wants=test.service systemd.getty_auto=no";
     let machine = Machine { architecture: Architecture::Amd64, cpus: guest::CPUS };
     machine.boot(&kernel, &["-drive", &drive, "-device", "nvme,serial=1,drive=disk"], options)
+}
+
+/// The lines of the manual's examples that an operator would type.
+fn manuals_commands() -> Result<String> {
+    let mut commands = String::new();
+    for page in ["rollout", "configuration"] {
+        let text = fs::read_to_string(programs::workspace().join(format!("docs/{page}.md")))?;
+        let lines = text.lines().map(|line| line.trim().trim_start_matches("sudo "));
+        let is_typed = |line: &&str| line.starts_with("dbweir ") || line.starts_with("systemctl ");
+        commands.extend(lines.filter(is_typed).flat_map(|line| [line, "\n"]));
+    }
+    Ok(commands)
 }
 
 /// A tarball of Debian's files, made once.

@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 
 class Plan:
@@ -22,6 +23,16 @@ class Plan:
         print("ready", flush=True)
         sys.stdin.readline()
         self.start = time.monotonic()
+
+    def play_on_threads(self, count, client, pool):
+        with ThreadPoolExecutor(count) as threads:
+            self.wait_for_start()
+            clients = []
+            for at, requests in self.clients:
+                time.sleep(max(0, at - self.now()))
+                clients.append(threads.submit(client, self, pool, at, requests))
+        for it in clients:
+            it.result()
 
     def now(self):
         return time.monotonic() - self.start

@@ -1,5 +1,4 @@
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import psycopg_pool
@@ -34,12 +33,5 @@ for plan in plans():
             connection.execute(plan.warm_up)
             connection.commit()
             pool.putconn(connection)
-        with ThreadPoolExecutor(2 * plan.size) as threads:
-            plan.wait_for_start()
-            clients = []
-            for at, requests in plan.clients:
-                time.sleep(max(0, at - plan.now()))
-                clients.append(threads.submit(client, plan, pool, at, requests))
-        for it in clients:
-            it.result()
+        plan.play_on_threads(2 * plan.size, client, pool)
     plan.report()

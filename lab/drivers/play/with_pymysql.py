@@ -3,7 +3,6 @@
 import os
 import queue
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pymysql
 
@@ -48,14 +47,7 @@ for plan in plans():
     pool, connections = queue.LifoQueue(), [connect(plan) for _ in range(plan.size)]
     for connection in connections:
         pool.put(connection)
-    with ThreadPoolExecutor(plan.size) as threads:
-        plan.wait_for_start()
-        clients = []
-        for at, requests in plan.clients:
-            time.sleep(max(0, at - plan.now()))
-            clients.append(threads.submit(client, plan, pool, at, requests))
-    for it in clients:
-        it.result()
+    plan.play_on_threads(plan.size, client, pool)
     for connection in connections:
         connection.close()
     plan.report()

@@ -24,8 +24,9 @@ fn every_attempt_is_answered_or_refused() -> Result<()> {
     let (clients, status) = (clients.finish()?.total(), gate.wait_until_idle()?);
 
     assert!(status.parked_connections > ATTEMPTS / 2 && clients.answered > 0, "{status:?}");
-    // With all of its seats taken, the refuser resets.
-    let is_reset = |error: &String| error.contains("reset") || error.contains("Broken pipe");
+    // Beyond the refuser's room it resets, and beyond its budget the kernel does.
+    let ways = ["reset", "Broken pipe", "Connection refused"];
+    let is_reset = |error: &String| ways.iter().any(|way| error.contains(way));
     assert!(clients.errors.keys().all(is_reset), "{:?}", clients.errors);
     assert!(clients.failed() <= status.shed_by_reset, "{:?}: {status:?}", clients.errors);
     assert_eq!(failed_open(&status, "stale_heartbeat"), 0);

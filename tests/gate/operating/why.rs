@@ -69,10 +69,12 @@ fn a_plan_flip_is_blamed_on_its_shape_even_after_a_crash() -> Result<()> {
 #[test]
 fn a_flood_is_blamed_on_its_application_while_observing() -> Result<()> {
     let lab = Lab::start()?;
-    let crawler = pool_of(&lab, "crawler")?;
+    // With only as many connections as the shop, it could get no more of the CPU than the shop does.
+    let crawlers =
+        [pool_of(&lab, "crawler")?, pool_of(&lab, "crawler")?, pool_of(&lab, "crawler")?];
     let (_shop, gate) = Shop::open(&lab, &main_gate(OBSERVE))?;
     // The same user, address and shape as the shop's own pages.
-    let flood = offer(&crawler, page(&lab), 1500.0);
+    let flood = crawlers.each_ref().map(|pool| offer(pool, page(&lab), 500.0));
     assert_cause(&gate, &present_episode(&gate)?, "application", "crawler")?;
     let status = gate.command("status")?.run()?;
     println!("{status}");

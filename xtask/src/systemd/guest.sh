@@ -90,6 +90,11 @@ expect "and counted" gate '.statements | .refused + .cancelled > 0'
 calm
 expect "why has a history" test -n "$(dbweir why --json | jq '.episodes[]')"
 
+echo "${SECONDS}s: the manual's commands"
+bash -ex /test/manual.sh >/dev/null
+dbweir check /etc/dbweir/dbweir.toml
+journalctl --no-pager -u dbweir -p warning >/dev/null
+
 dpkg --purge dbweir >/dev/null
 expect "a purge leaves no process" not pgrep 'dbweir|weight-guardian'
 expect "and no file" not ls -d /etc/dbweir/* /var/lib/dbweir
