@@ -8,7 +8,7 @@ use lab::{
     process::{Run, Signal},
     services::{
         Kind,
-        mariadb::{PORT, numbers},
+        mariadb::{PORT, is_mysql, numbers},
     },
     wait::{self, HANG},
     wire::tls::Version,
@@ -198,7 +198,8 @@ fn a_read_whose_client_has_gone_is_killed_by_the_account_in_the_option_file() ->
     gate.wait_until("the status names the privilege", |status| {
         status.statements.unrefusable.as_ref().is_some_and(|why| why.contains("may not kill"))
     })?;
-    operator.ask("GRANT CONNECTION ADMIN ON *.* TO gate@localhost")?;
+    let privileges = if is_mysql() { "CONNECTION_ADMIN, SYSTEM_USER" } else { "CONNECTION ADMIN" };
+    operator.ask(&format!("GRANT {privileges} ON *.* TO gate@localhost"))?;
     assert!(doctor(&with_file)?.contains("can be refused"));
     gate.wait_until("the daemon has logged in", |status| status.statements.unrefusable.is_none())?;
 
