@@ -1,4 +1,4 @@
-//! What the gate costs one client of an idle database.
+//! What the gate costs point selects, while it has nothing to do.
 
 use std::{
     ops::Range,
@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lab::pgbench::{self, Script};
+use lab::{
+    gate::GateOptions,
+    pgbench::{self, Script},
+};
 
 use super::{
     Bench, Case, SCALE, WARM_UP, pools,
@@ -15,16 +18,19 @@ use super::{
 };
 
 pub fn cases() -> Vec<Case> {
-    vec![Case::new("idle-client", measure)]
+    vec![Case::new("idle-client", |bench| measure(bench, 1, ""))]
 }
 
 /// To see a hundredth through the machine's drift takes very many turns, each over in a moment. So
-/// the client runs on, while the gate comes and goes.
-fn measure(bench: &mut Bench) -> Result<Vec<Row>> {
+/// the clients run on, while the gate comes and goes.
+pub fn measure(bench: &mut Bench, clients: usize, settings: &str) -> Result<Vec<Row>> {
     pgbench::initialize(&bench.lab, SCALE)?;
     let (lab, span, start) = (&bench.lab, bench.span(60), Instant::now());
-    let (script, options) = (Script::Custom(pools::point_select()), bench.gate_options());
-    let client = pgbench::start(lab, &script, 1, span + 3 * WARM_UP)?;
+    let (script, options) = (
+        Script::Custom(pools::point_select()),
+        GateOptions { settings: settings.into(), ..bench.gate_options() },
+    );
+    let client = pgbench::start(lab, &script, clients, span + 3 * WARM_UP)?;
     thread::sleep(WARM_UP);
     let mut turns = Vec::new();
     while start.elapsed() < span {
@@ -41,7 +47,7 @@ fn measure(bench: &mut Bench) -> Result<Vec<Row>> {
 }
 
 /// It begins once the daemon's start or end is over, and holds one of the daemon's ticks.
-pub(super) fn glimpse() -> Range<SystemTime> {
+fn glimpse() -> Range<SystemTime> {
     thread::sleep(Duration::from_millis(60));
     let start = SystemTime::now();
     thread::sleep(Duration::from_millis(100));

@@ -1,9 +1,6 @@
 //! Knowing who asks: what that gains in an incident, and what it costs until then.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::{thread, time::Duration};
 
 use anyhow::{Result, ensure};
 use lab::{
@@ -12,14 +9,13 @@ use lab::{
     gate::{Gate, GateOptions},
     hosts::class,
     peers::{Peer, SECOND_ROLE, Tuning},
-    pgbench::{self, Script},
     process::Run,
     wait,
     wire::postgres::Target as Login,
 };
 
 use super::{
-    Bench, Case, SCALE, WARM_UP, idle, pools,
+    Bench, Case, WARM_UP, idle,
     row::{Row, Target, percentile},
 };
 use crate::{
@@ -38,7 +34,8 @@ pub fn cases() -> Vec<Case> {
         Case::new("roles-behind-pgbouncer-refusing", |bench| roles(bench, bad_query::SETTING))
             .with_peers(),
         Case::new("why-and-throttle", why_and_throttle),
-        Case::new("observe-point-selects", point_selects),
+        // These clients fill the CPU, which the daemon shares.
+        Case::new("observe-point-selects", |bench| idle::measure(bench, 8, OBSERVE)),
         Case::new("observe-1000-backends", many_backends),
     ]
 }
@@ -137,29 +134,6 @@ fn advice(gate: &Gate) -> Result<Option<(String, String)>> {
     let story = gate.command("why")?.run()?;
     let words = story.lines().find_map(|line| Some(line.split_once("dbweir throttle ")?.1.into()));
     Ok(words.map(|words| (story, words)))
-}
-
-/// The clients fill the CPU, which the daemon shares, and run on while the gate comes and goes.
-fn point_selects(bench: &mut Bench) -> Result<Vec<Row>> {
-    const CLIENTS: u32 = 8;
-    pgbench::initialize(&bench.lab, SCALE)?;
-    let (lab, span, start) = (&bench.lab, bench.span(40), Instant::now());
-    let options = GateOptions { settings: OBSERVE.into(), ..bench.gate_options() };
-    let script = Script::Custom(pools::point_select());
-    let clients = pgbench::start(lab, &script, CLIENTS as _, span + 3 * WARM_UP)?;
-    thread::sleep(WARM_UP);
-    let mut turns = Vec::new();
-    while start.elapsed() < span {
-        let without = idle::glimpse();
-        let gate = lab.gate_with(&options)?;
-        turns.push((without, idle::glimpse()));
-        ensure!(gate.status()?.requests > 0, "the gate did not see the clients");
-    }
-    let log = clients.finish()?;
-    let rates =
-        turns.iter().map(|(without, with)| Ok((log.rate_within(without)?, log.rate_within(with)?)));
-    let rates = rates.collect::<Result<Vec<_>>>()?;
-    Ok(vec![Row::ratio("answers/s against no gate", rates, Target::AtLeast(0.99))])
 }
 
 fn many_backends(bench: &mut Bench) -> Result<Vec<Row>> {
