@@ -9,6 +9,7 @@ fn writers_reach_the_primary(mut lab: Lab) -> Result<()> {
     let _primary = lab.add_primary()?;
     let gate = lab.gate()?;
     let _storm = storm(&lab, &gate)?;
+    let before = gate.status()?.shed;
     let mut writer = lab.tool("psql");
     writer.env("PGHOST", format!("{},{}", lab.address.ip(), lab.client_address()));
     writer.env("PGTARGETSESSIONATTRS", "read-write");
@@ -16,7 +17,8 @@ fn writers_reach_the_primary(mut lab: Lab) -> Result<()> {
     let writers = Vec::from_iter((0..15).map(|_| Process::start(&mut writer, lab.dir())));
     writers.into_iter().try_for_each(|writer| writer?.finish().map(drop))?;
     assert_eq!(exit_codes(&lab, lab.tool("pg_isready").arg("--timeout=20"))?, [ALIVE; 4]);
-    assert!(gate.status()?.overloaded);
+    // The writers share the storm's CPU, and may hold it up for long enough to end the overload.
+    assert!(gate.status()?.shed > before + 15);
     Ok(())
 }
 

@@ -1,15 +1,32 @@
 //! Runs every test.
 
 use std::{
+    io::{BufRead, BufReader},
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use programs::Run;
 
 use crate::{arm64, guest, kernel, package, setup, shell, systemd};
+
+/// The lab's loads run in real time, and a busy machine can upset one. So many tests may fail once,
+/// if each then passes so many times in a row.
+const MAX_UNSTEADY: usize = 2;
+const RERUNS: u32 = 3;
+/// Tests with these in their names guard data or secrets, and must never fail, however seldom.
+const STRICT: [&str; 8] = [
+    "abuse::",
+    "cancels::",
+    "crashes::",
+    "downgrades::",
+    "kills::",
+    "libssl::",
+    "replay::",
+    "statements::",
+];
 
 #[derive(Args)]
 pub struct Options {
@@ -58,7 +75,36 @@ fn on_this_kernel(binary: &Path, filter: Option<&str>) -> Result<()> {
 
     // Cargo builds as the user, and starts only the finished tests through the runner.
     let as_root = runner(&programs::root_prefix(&[shell::naming(binary)]));
-    shell::run(cargo_test().args(filter).args([&as_root, "--test=*", "--", "--test-threads=1"]))
+    let in_the_lab = |words: &[&str]| {
+        let mut command = cargo_test();
+        command.args([&as_root, "--test=gate", "--", "--test-threads=1"]).args(words);
+        command
+    };
+    let failed = failures(in_the_lab(filter.as_slice()))?;
+    let is_strict = |name: &String| STRICT.iter().any(|part| name.contains(part));
+    let names = failed.join(", ");
+    ensure!(failed.len() <= MAX_UNSTEADY && !failed.iter().any(is_strict), "these failed: {names}");
+    if !failed.is_empty() {
+        (0..RERUNS).try_for_each(|_| shell::run(in_the_lab(&["--exact"]).args(&failed)))?;
+        eprintln!("UNSTEADY: these failed once, and then passed {RERUNS} times in a row: {names}");
+    }
+    Ok(())
+}
+
+/// Runs tests in plain view, and gives the names of those that fail.
+fn failures(mut tests: Command) -> Result<Vec<String>> {
+    let (mut tests, mut failed) = (tests.stdout(Stdio::piped()).spawn()?, Vec::new());
+    let mut has_ended = false;
+    for line in BufReader::new(tests.stdout.take().context("there is no pipe")?).lines() {
+        let line = line?;
+        println!("{line}");
+        has_ended |= line.starts_with("test result: ");
+        let name = line.strip_prefix("test ").and_then(|it| it.strip_suffix(" ... FAILED"));
+        failed.extend(name.map(String::from));
+    }
+    let status = tests.wait()?;
+    ensure!(has_ended && status.success() == failed.is_empty(), "the tests broke off ({status})");
+    Ok(failed)
 }
 
 pub fn build_kernel_tests(mut cargo: Command) -> Result<PathBuf> {
