@@ -9,7 +9,7 @@ use std::{path::Path, process::Command};
 pub use programs::PYTHON;
 use programs::{jar, npm_prefix};
 
-use crate::{Lab, postgres::PASSWORD};
+use crate::{Lab, wire::Destination};
 
 const JARS: [&str; 4] = ["postgresql", "HikariCP", "slf4j-api", "slf4j-nop"];
 
@@ -67,7 +67,7 @@ fn program_on(lab: &Lab, interpreter: &[&str], program: &str) -> Command {
         .args(&interpreter[1..])
         .arg(crate_dir().join("drivers").join(program))
         .env("HOME", lab.dir())
-        .env("MYSQL_PWD", PASSWORD)
+        .env("MYSQL_PWD", mysql_password(lab))
         .env("PGCLIENTENCODING", "UTF8")
         .env("CLASSPATH", JARS.map(|name| jar(name).display().to_string()).join(":"))
         .env("NODE_PATH", npm_prefix().join("node_modules"));
@@ -86,9 +86,16 @@ pub fn python(lab: &Lab, program: &str) -> Command {
 /// PyMySQL, set to reach the lab's MariaDB. `work` is a query that its dialogues build on.
 pub fn pymysql(lab: &Lab, work: &str) -> Command {
     let mut command = python(lab, "with_pymysql.py");
-    command.env("MYSQL_PWD", PASSWORD).env("WORK", work);
+    command.env("MYSQL_PWD", mysql_password(lab)).env("WORK", work);
     command.envs(lab.database.tls().map(|version| ("TLS", version.name())));
     command
+}
+
+fn mysql_password(lab: &Lab) -> String {
+    match lab.destination() {
+        Destination::Mysql(target) => target.password,
+        _ => String::new(),
+    }
 }
 
 fn crate_dir() -> &'static Path {

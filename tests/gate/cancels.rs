@@ -55,11 +55,14 @@ fn kill_query_stops_a_parked_insert(tls: Option<Version>) -> Result<()> {
     let crowd = Pool::looping(&lab, 8, lab.cpu_query(ms(80)))?;
     gate.wait_until("the crowd waits", |status| status.waiting_requests == 7)?;
 
-    // It pauses first, so that it is no newcomer.
-    let script = "SELECT CONCAT('id ', CONNECTION_ID(), '.');\nsystem sleep 0.6\nDO 1;\n\
-                  system echo ready\nINSERT INTO lab.marks SELECT SLEEP(5);\n";
+    // It pauses first, so that it is no newcomer. MySQL takes the kill of a `SLEEP` for no error.
+    let script = format!(
+        "SELECT CONCAT('id ', CONNECTION_ID(), '.');\nsystem sleep 0.6\nDO 1;\n\
+         system echo ready\nINSERT INTO lab.marks {};\n",
+        lab.cpu_query(ms(5000))
+    );
     let mut writer = lab.mariadb_tool("mariadb");
-    writer.arg("--unbuffered").stdin(std::fs::File::open(lab.write_file("write.sql", script)?)?);
+    writer.arg("--unbuffered").stdin(std::fs::File::open(lab.write_file("write.sql", &script)?)?);
     let mut writer = Process::start(&mut writer, lab.dir())?;
     writer.wait_for_log("ready")?;
     gate.wait_until("the insert waits too", |status| status.waiting_requests == 8)?;
