@@ -14,9 +14,15 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+      # For MySQL and Valkey, which Debian does not package.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: ${{ runner.temp }}/micromamba
+          init-shell: none
       # The tests boot Debian's kernels and gate Debian's servers, in cgroups of their own.
       - run: >
           docker run --rm --init --privileged --pid=host --cgroupns=host
+          --volume "$RUNNER_TEMP/micromamba:/usr/local/bin/micromamba:ro"
           --volume "$PWD:/dbweir" rust:1.95-bookworm
           sh -c 'rustup component add rustfmt clippy && /dbweir/.ci/run'
 

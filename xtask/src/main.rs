@@ -5,6 +5,7 @@ mod guest;
 mod kernel;
 mod measure;
 mod package;
+mod servers;
 mod setup;
 mod shell;
 mod systemd;

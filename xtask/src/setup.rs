@@ -186,15 +186,23 @@ pub fn install_drivers() -> Result<()> {
     shell::run(npm("install").args(["--ignore-scripts", "--no-audit", "--no-fund"]))
 }
 
-fn find_program(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    // Root's programs are not on a user's path.
-    let dirs = env::split_paths(&path).chain(["/usr/sbin".into()]);
-    dirs.map(|dir| dir.join(name)).find(|program| program.exists())
+/// Installs a package and those that it needs in `prefix`, which must not exist yet.
+pub fn install_from_conda_forge(package: &str, prefix: &Path) -> Result<()> {
+    ensure!(
+        has_program("micromamba"),
+        "{package} comes from conda-forge: install micromamba, put it on the PATH and try again"
+    );
+    eprintln!("Installing {package} from conda-forge in {}", prefix.display());
+    let mut create = Command::new("micromamba");
+    create.args(["create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"]);
+    shell::run(create.arg("--prefix").arg(prefix).arg(package))
 }
 
 fn has_program(name: &str) -> bool {
-    find_program(name).is_some()
+    let path = env::var_os("PATH").unwrap_or_default();
+    // Root's programs are not on a user's path.
+    let mut dirs = env::split_paths(&path).chain(["/usr/sbin".into()]);
+    dirs.any(|dir| dir.join(name).exists())
 }
 
 fn install_packages(packages: &[(&str, Sign)]) -> Result<()> {

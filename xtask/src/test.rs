@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use programs::Run;
 
-use crate::{arm64, guest, kernel, package, setup, shell, systemd};
+use crate::{arm64, guest, kernel, package, servers::Server, setup, shell, systemd};
 
 /// The lab's loads run in real time, and a busy machine can upset one. So many tests may fail once,
 /// if each then passes so many times in a row.
@@ -48,6 +48,10 @@ pub struct Options {
     /// Instead, boot a small Debian, and upgrade, use and purge the package under its systemd
     #[arg(long, conflicts_with_all = ["kernel", "filter"])]
     systemd: bool,
+    /// Instead, install these servers from conda-forge, and run their tests. It takes micromamba
+    #[arg(long, value_name = "SERVERS", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["kernel", "arm64", "systemd"])]
+    on: Vec<Server>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -58,6 +62,9 @@ pub fn run(options: &Options) -> Result<()> {
     let binary = shell::build()?;
     if options.systemd {
         return systemd::test(&package::build(&binary)?.deb);
+    }
+    if !options.on.is_empty() {
+        return on_other_servers(&options.on, &binary, filter);
     }
     if options.kernel.is_empty() {
         return on_this_kernel(&binary, filter);
@@ -72,15 +79,39 @@ fn on_this_kernel(binary: &Path, filter: Option<&str>) -> Result<()> {
     setup::install_checkers()?;
     package::build(binary)?;
     shell::run(cargo_test().args(filter).args(["--lib", "--bins"]))?;
+    run_in_the_lab(&[shell::naming(binary)], filter.as_slice())
+}
 
+fn on_other_servers(servers: &[Server], binary: &Path, filter: Option<&str>) -> Result<()> {
+    let installed = servers.iter().map(|server| server.install()).collect::<Result<Vec<_>>>()?;
+    setup::install_services()?;
+    setup::install_drivers()?;
+    let listed =
+        cargo_test().args(["--test=gate", "--", "--list"]).stderr(Stdio::inherit()).run()?;
+    let all = Vec::from_iter(listed.lines().filter_map(|line| line.strip_suffix(": test")));
+    let mut names = Vec::new();
+    for server in servers {
+        names.extend(server.pick_tests(&all)?);
+    }
+    let filter = filter.unwrap_or_default();
+    names.retain(|name| name.contains(filter));
+    ensure!(!names.is_empty(), "these servers have no test whose name contains {filter}");
+
+    let mut settings = vec![shell::naming(binary)];
+    settings.extend(installed.iter().map(|server| server.setting.clone()));
+    run_in_the_lab(&settings, &[&["--exact"], &names[..]].concat())
+}
+
+/// Runs the tests that `selection` picks, as root, with these `NAME=VALUE`s.
+fn run_in_the_lab(settings: &[String], selection: &[&str]) -> Result<()> {
     // Cargo builds as the user, and starts only the finished tests through the runner.
-    let as_root = runner(&programs::root_prefix(&[shell::naming(binary)]));
+    let as_root = runner(&programs::root_prefix(settings));
     let in_the_lab = |words: &[&str]| {
         let mut command = cargo_test();
         command.args([&as_root, "--test=gate", "--", "--test-threads=1"]).args(words);
         command
     };
-    let failed = failures(in_the_lab(filter.as_slice()))?;
+    let failed = failures(in_the_lab(selection))?;
     let is_strict = |name: &String| STRICT.iter().any(|part| name.contains(part));
     let names = failed.join(", ");
     ensure!(failed.len() <= MAX_UNSTEADY && !failed.iter().any(is_strict), "these failed: {names}");
