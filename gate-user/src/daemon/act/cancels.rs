@@ -9,7 +9,7 @@ use gate_common::{
     table::Table,
 };
 
-use crate::kernel::task;
+use crate::{kernel::task, servers::Kind};
 
 /// The time that a backend is given to begin a request, before its cancel follows.
 const HEAD_START: Duration = Duration::from_millis(20);
@@ -44,10 +44,12 @@ impl Cancels {
         self.followers.push(Follower { id, since, due: since });
     }
 
-    /// The caller lets the request in.
+    /// The caller lets the request in. To other servers the signal means stop, and a second one
+    /// makes Redis stop without saving.
     pub fn signal_again(&mut self, cancel: Cancel, table: &Table, now: Instant) {
         let (id, due) = (cancel.id, now + HEAD_START);
-        if let Some(task) = table.tasks().get(cancel.pid)
+        if Kind::of(table.protocol()).cancels_by_signal
+            && let Some(task) = table.tasks().get(cancel.pid)
             && self.signals.iter().all(|signal| id != { signal.cancel.id })
         {
             self.signals.push(Signal { cancel, request: task.requests(), due, left: MAX_SIGNALS });
@@ -93,5 +95,25 @@ impl Signal {
             (self.due, self.left) = (now + HEAD_START, self.left - 1);
         }
         goes_on && self.left > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gate_common::{time::Nanos, wire::Protocol};
+
+    use super::*;
+    use crate::kernel::table::SharedTable;
+
+    #[test]
+    fn a_signal_is_repeated_only_where_it_is_a_cancel() {
+        let (table, cancel) = (SharedTable::detached(), Cancel { id: RecordId::NONE, pid: 7 });
+        table.tasks().enrol(cancel.pid, Nanos(0));
+        for &protocol in Protocol::ALL {
+            let mut cancels = Cancels::default();
+            table.set_protocol(protocol);
+            cancels.signal_again(cancel, &table, Instant::now());
+            assert_eq!(cancels.is_empty(), protocol != Protocol::Postgres, "{protocol:?}");
+        }
     }
 }
