@@ -110,11 +110,11 @@ impl Elastic {
         if self.ticks % TICKS_PER_WRITE == 1 { self.write(load.cpus) } else { Ok(()) }
     }
 
+    /// A cgroup that fails does not hold up the others.
     fn keep_only(&mut self, paths: &[&Path]) -> Result<()> {
-        let dropped = self.cgroups.extract_if(.., |path, _| !paths.contains(&path.as_path()));
-        Vec::from_iter(dropped).iter().try_for_each(|(path, _)| self.release(path))?;
         paths.iter().for_each(|&path| _ = self.cgroups.entry(path.into()).or_default());
-        Ok(())
+        let dropped = self.cgroups.extract_if(.., |path, _| !paths.contains(&path.as_path()));
+        Vec::from_iter(dropped).iter().map(|(path, _)| self.release(path)).fold(Ok(()), Result::and)
     }
 
     /// The CPU time of elastic requests and of elastic cgroups since the last tick.
@@ -144,14 +144,12 @@ impl Elastic {
             .filter(|&active| active)
             .count();
         let each = self.share.get() * cpus / active.max(1) as f64;
-        let results: Vec<_> = (self.cgroups.iter())
-            .map(|(path, usage)| match usage.total {
-                Some(_) => self.limit(path, each).with_context(|| format!("no quota on {path:?}")),
-                // Its job has ended, or has yet to begin.
-                None => self.release(path),
-            })
-            .collect();
-        results.into_iter().collect()
+        let results = (self.cgroups.iter()).map(|(path, usage)| match usage.total {
+            Some(_) => self.limit(path, each).with_context(|| format!("no quota on {path:?}")),
+            // Its job has ended, or has yet to begin.
+            None => self.release(path),
+        });
+        results.fold(Ok(()), Result::and)
     }
 
     fn release(&self, path: &Path) -> Result<()> {
@@ -175,5 +173,41 @@ impl Drop for Elastic {
     fn drop(&mut self) {
         // What fails here is tried again when the daemon stops.
         let _ = self.keep_only(&[]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn every_quota_is_lifted_though_the_journal_cannot_be_written() -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        let caps = Mutex::new(Caps::new(Quotas::recover(&dir.path().join("socket"))?));
+        let mut elastic = Elastic::new(1, Mounts::find()?, SharedTable::detached(), caps.into());
+        // As their paths are absolute, these stand in for cgroups, of either version.
+        let cgroups = ["a", "b"].map(|name| dir.path().join(name));
+        let files = [
+            ("cpu.cfs_quota_us", "-1"),
+            ("cpu.cfs_period_us", "100000"),
+            ("cpu.max", "max 100000"),
+        ];
+        let quotas =
+            || Vec::from_iter(cgroups.iter().map(|it| Mounts::find().unwrap().knob(it).cpus()));
+        for cgroup in &cgroups {
+            fs::create_dir(cgroup)?;
+            files.iter().try_for_each(|(name, text)| fs::write(cgroup.join(name), text))?;
+            elastic.cgroups.insert(cgroup.clone(), Usage::default());
+            elastic.limit(cgroup, 0.5)?;
+            // The kernel keeps the period when only a quota is written.
+            fs::write(cgroup.join("cpu.max"), "50007 100000")?;
+        }
+        assert_eq!(quotas(), [Some(0.50007); 2]);
+        fs::create_dir(dir.path().join("socket.quotas.new"))?;
+        assert!(elastic.keep_only(&[]).is_err());
+        assert_eq!(quotas(), [None; 2]);
+        Ok(())
     }
 }

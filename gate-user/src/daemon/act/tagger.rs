@@ -68,9 +68,8 @@ impl Tagger {
         for (id, _) in self.tagged.extract_if(.., |id, _| !wanted.contains_key(id)) {
             self.maps.remove_cgroup(id);
         }
-        let results: Vec<_> =
-            wanted.into_values().map(|(cgroup, found)| self.tag(&cgroup, found, hooks)).collect();
-        results.into_iter().collect()
+        let tag = |(cgroup, found)| self.tag(&cgroup, found, hooks);
+        wanted.into_values().map(tag).fold(Ok(()), Result::and)
     }
 
     fn tag(&mut self, cgroup: &Cgroup, found: Match, hooks: &mut Hooks) -> Result<()> {
