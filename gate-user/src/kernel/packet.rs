@@ -111,6 +111,7 @@ impl Packet {
         let mut tcp = self.tcp.clone();
         let segment_len = tcp.header_len() + payload.len();
         tcp.sequence_number = tcp.sequence_number.wrapping_add(start as u32);
+        tcp.fin &= start + payload.len() == self.payload.len();
         tcp.checksum = 0;
         tcp.checksum = self
             .pseudo_header(segment_len)
@@ -199,5 +200,13 @@ mod tests {
     fn pieces_carry_the_same_bytes_at_the_same_numbers() {
         let pieces = vec![wire(true, u32::MAX, &QUERY[..20]), wire(true, 19, &QUERY[20..])];
         assert_eq!(replayed(&wire(true, u32::MAX, QUERY), 20), Some(pieces));
+    }
+
+    #[test]
+    fn only_the_last_piece_closes_the_stream() {
+        let mut packet = Packet::parse(&wire(false, 1, QUERY)).unwrap();
+        packet.tcp.fin = true;
+        let fins = packet.pieces(20).map(|piece| Packet::parse(&piece).unwrap().tcp.fin);
+        assert_eq!(Vec::from_iter(fins), [false, true]);
     }
 }

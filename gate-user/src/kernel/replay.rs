@@ -78,11 +78,14 @@ impl Replayer {
         } else {
             self.v6.as_ref().ok_or(io::ErrorKind::Unsupported)?
         };
-        let mut results = PIECES.iter().map(|&most| {
-            packet.pieces(most).try_for_each(|piece| socket.send_to(&piece, &to.into()).map(drop))
-        });
-        let too_large = io::Error::from_raw_os_error(libc::EMSGSIZE);
-        results.find(|result| !matches!(result, Err(error) if error.raw_os_error() == too_large.raw_os_error())).unwrap_or(Err(too_large))
+        for most in PIECES {
+            let send = |piece: Vec<u8>| socket.send_to(&piece, &to.into()).map(drop);
+            match packet.pieces(most).try_for_each(send) {
+                Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) => {}
+                result => return result,
+            }
+        }
+        Err(io::Error::from_raw_os_error(libc::EMSGSIZE))
     }
 
     /// A replay must never leave the host, as it would for an address that has moved elsewhere.
