@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use crate::{
     admission::{Mode, episodes::DiskUse},
+    config::printable,
     daemon::control::Request,
     explain::{self, percent, who},
     health::ThrottleRow,
@@ -44,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn row(label: &str, text: &str) -> String {
-    format!("\n  {label:<13}{text}")
+    format!("\n  {label:<13}{}", printable(text))
 }
 
 /// What enforcing would have done to each client.
@@ -113,8 +114,10 @@ fn server_connections(connections: &ConnectionsSnapshot) -> Option<String> {
 }
 
 fn describe(gate: &GateSnapshot) -> String {
-    let headline =
-        format!("{} ({}, port {}): {}", gate.name, gate.protocol, gate.port, gate.summary);
+    let headline = printable(&format!(
+        "{} ({}, port {}): {}",
+        gate.name, gate.protocol, gate.port, gate.summary
+    ));
     if !gate.attached {
         return headline;
     }
@@ -189,4 +192,17 @@ fn describe(gate: &GateSnapshot) -> String {
         .map(|(label, text)| row(label, &text))
         .collect();
     headline + &rows
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cgroups_name_or_a_servers_error_does_not_steer_the_terminal() {
+        let (summary, cannot_yield) = ("\x1b[2J".into(), Some("\x1b[2J".into()));
+        let gate = GateSnapshot { attached: true, summary, cannot_yield, ..Default::default() };
+        assert_eq!(describe(&gate).matches(" [2J").count(), 2);
+        assert!(!describe(&gate).contains('\x1b'));
+    }
 }
