@@ -135,18 +135,34 @@ pub fn is_served(path: &Path) -> bool {
 
 /// Asks a running daemon.
 pub fn ask<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
-    let shown = path.display();
+    let (shown, line) = (path.display(), serde_json::to_string(request)?);
+    ensure!(
+        (line.len() as u64) < MAX_REQUEST_BYTES,
+        "the names and values are too long; together they may have about {MAX_REQUEST_BYTES} bytes"
+    );
     let mut stream = UnixStream::connect(path).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => anyhow!("you may not use {shown}; run this as root, or join the daemon's group"),
         _ => anyhow!("no daemon listens on {shown}; start one with `dbweir run`, or name its --control-socket"),
     })?;
     stream.set_read_timeout(Some(PATIENCE))?;
-    writeln!(stream, "{}", serde_json::to_string(request)?)?;
+    writeln!(stream, "{line}")?;
     match serde_json::from_reader::<_, Result<T, String>>(std::io::BufReader::new(stream)) {
         Ok(answer) => answer.map_err(anyhow::Error::msg),
         Err(error) if error.is_data() => {
             bail!("the daemon on {shown} is of another version; restart it")
         }
         Err(_) => bail!("the daemon on {shown} does not answer; check its log, and restart it"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_that_is_too_long_is_not_blamed_on_the_daemon() {
+        let request = Request::Set { gate: Some("a".repeat(5000)), settings: Vec::new() };
+        let error = ask::<()>(Path::new("/nowhere"), &request).unwrap_err();
+        assert!(error.to_string().contains("too long"), "{error}");
     }
 }
