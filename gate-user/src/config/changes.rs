@@ -3,7 +3,6 @@
 use serde::Serialize;
 
 use super::GateConfig;
-use crate::admission::Limit;
 
 /// Both values are written as `dbweir set` takes them.
 pub struct Change {
@@ -53,15 +52,12 @@ impl GateConfig {
 
     fn tunables(&self) -> Vec<(&'static str, String)> {
         let policy = self.policy();
-        let limit = match policy.limit {
-            Limit::Auto => "auto".into(),
-            Limit::Fixed(limit) => limit.to_string(),
-        };
+        let or_auto = |number: Option<u32>| number.map_or("auto".into(), |it| it.to_string());
         vec![
             ("mode", word(policy.mode)),
             ("refuse", word(self.refuse())),
-            ("limit", limit),
-            ("max_connections", self.max_connections().map_or("auto".into(), |it| it.to_string())),
+            ("limit", or_auto(policy.limit.fixed())),
+            ("max_connections", or_auto(self.max_connections())),
             ("target", humantime::format_duration(policy.target).to_string()),
             ("drop_mode", word(policy.drop_mode)),
             ("grace_count", policy.grace_count.to_string()),

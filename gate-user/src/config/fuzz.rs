@@ -11,7 +11,8 @@ use crate::{admission::Limit, daemon::control::Request};
 const GATE: &str = "[[gate]]\nname = \"a\"\nport = 1\n";
 const CLASS: &str = "[[gate.class]]\nname = \"b\"\nfrom = [\"::1\"]\n";
 
-const TUNABLES: &str = "mode|refuse|limit|target|drop_mode|grace_count|newest_first";
+const TUNABLES: &str =
+    "mode|refuse|limit|max_connections|target|drop_mode|grace_count|newest_first";
 
 /// As it is written in a file. Many are right for some key, and many nearly so.
 fn value() -> impl Strategy<Value = String> {

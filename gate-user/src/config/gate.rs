@@ -168,11 +168,13 @@ impl GateConfig {
             class.names().next().is_some() || self.refuse_in(class) == Refuse::Statements
         };
         let message = format!(
-            "`refuse`, `users`, `databases`, `applications`, `tags` and `shapes` work only for SQL servers, not for {}",
+            "`refuse`, `max_connections`, `users`, `databases`, `applications`, `tags` and `shapes` work only for SQL servers, not for {}",
             protocol.facts().name
         );
-        (self.refuse() == Refuse::Statements || self.classes.iter().any(needs_statements))
-            .then(|| Mistake::at(&self.name, message))
+        let is_used = self.refuse() == Refuse::Statements
+            || self.max_connections().is_some()
+            || self.classes.iter().any(needs_statements);
+        is_used.then(|| Mistake::at(&self.name, message))
     }
 
     pub(super) fn check(&self) -> Result<(), Mistake> {

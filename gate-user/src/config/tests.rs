@@ -194,10 +194,11 @@ fn a_class_refuses_as_its_gate_does_unless_it_says_otherwise() {
 }
 
 #[test]
-fn settings_for_statements_are_warned_of_under_another_protocol() {
+fn settings_for_sql_servers_are_warned_of_under_another_protocol() {
     for (protocol, warnings) in [("postgres", 0), ("redis", 1)] {
-        let gate =
-            format!("[[gate]]\nname='a'\nport=1\nprotocol='{protocol}'\nrefuse='statements'");
-        assert_eq!(load(gate).unwrap().warnings.len(), warnings);
+        for setting in ["refuse='statements'", "max_connections=100"] {
+            let gate = format!("[[gate]]\nname='a'\nport=1\nprotocol='{protocol}'\n{setting}");
+            assert_eq!(load(gate).unwrap().warnings.len(), warnings);
+        }
     }
 }
