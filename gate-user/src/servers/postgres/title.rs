@@ -24,8 +24,9 @@ impl<'t> Title<'t> {
     /// None for a process that has not set its title yet, and still has the postmaster's.
     pub fn parse(title: &'t str) -> Option<Self> {
         let rest = title.strip_prefix("postgres: ")?.trim_end();
-        let host = rest.split(' ').find(|word| is_host(word));
-        let (who, activity) = host.and_then(|host| rest.split_once(host)).unwrap_or((rest, ""));
+        // From the end, since a user or a database may be named like a host.
+        let host = rest.split(' ').rfind(|word| is_host(word));
+        let (who, activity) = host.and_then(|host| rest.rsplit_once(host)).unwrap_or((rest, ""));
         // The cluster's name comes first, if it has one.
         let who = who.split_once(": ").map_or(who, |(_, who)| who).trim_end();
         if let Some(leader) = who.strip_prefix("parallel worker for PID ") {
@@ -75,6 +76,13 @@ mod tests {
             let session = Session { user: "app", database: "shop", address, activity };
             assert_eq!(Title::parse(title), Some(Title::Backend(session)), "{title}");
         }
+    }
+
+    #[test]
+    fn a_database_may_be_named_like_a_host() {
+        let session = Session { user: "app", database: "shop(2)", address: None, activity: "idle" };
+        let title = Title::parse("postgres: app shop(2) [local] idle");
+        assert_eq!(title, Some(Title::Backend(session)));
     }
 
     #[test]
