@@ -5,7 +5,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -83,7 +83,7 @@ struct Keys {
 
 #[derive(Debug)]
 pub struct Queue<T> {
-    lines: HashMap<Valve, Line<T>>,
+    lines: BTreeMap<Valve, Line<T>>,
     index: Index,
     turns: u64,
     merged: u64,
@@ -97,7 +97,7 @@ pub struct Queue<T> {
 impl<T> Queue<T> {
     pub fn new(now: Instant) -> Self {
         Self {
-            lines: HashMap::new(),
+            lines: BTreeMap::new(),
             index: Index::default(),
             turns: 0,
             merged: 0,
