@@ -20,8 +20,7 @@ fn connection(client: u64, priority: i64) -> Job {
 #[test]
 fn the_least_important_is_shed_first_and_the_most_important_not_at_all() {
     for cpus in [1.0, 16.0] {
-        let mut sim = Sim::new(cpus);
-        sim.patience = millis(1000);
+        let mut sim = Sim::new(cpus).impatient();
         sim.mix(
             &[(connection(1, 0), 0.7), (connection(2, 50), 1.3), (connection(3, 100), 3.0)],
             8.0,
@@ -36,8 +35,7 @@ fn the_least_important_is_shed_first_and_the_most_important_not_at_all() {
 
 #[test]
 fn an_important_class_that_overloads_by_itself_is_shed_too() {
-    let mut sim = Sim::new(1.0);
-    sim.patience = millis(1000);
+    let mut sim = Sim::new(1.0).impatient();
     sim.mix(&[(connection(1, 0), 3.0), (connection(2, 100), 1.0)], 6.0);
     assert!(goodput(&sim.ticks[30..], connection(0, 0), 1.0, millis(500)) > 0.9);
 }
@@ -59,8 +57,7 @@ fn hosts_that_all_storm_share_evenly_however_many_they_are() {
     for hosts in [3, 500] {
         let streams: Vec<_> =
             (0..hosts).map(|host| (connection(host, 50), 6.0 / hosts as f64)).collect();
-        let mut sim = Sim::new(1.0);
-        sim.patience = millis(1000);
+        let mut sim = Sim::new(1.0).impatient();
         sim.mix(&streams, 3.0);
         let steady = sim.mix(&streams, 5.0);
         assert!(goodput(steady, connection(0, 0), 1.0, millis(500)) > 0.9, "{hosts} hosts");

@@ -9,12 +9,6 @@ fn from_address(host: u8, priority: i64, cost: u64) -> Job {
     Job::connection(millis(cost)).from(ClientId::of_address([host; 16]).0, priority, Wait::Bounded)
 }
 
-fn impatient(cpus: f64) -> Sim {
-    let mut sim = Sim::new(cpus);
-    sim.patience = millis(1000);
-    sim
-}
-
 #[test]
 fn a_storm_has_the_same_goodput_on_any_cpus_and_the_daemon_stays_under_one() {
     for (cpus, times, hosts) in
@@ -22,7 +16,7 @@ fn a_storm_has_the_same_goodput_on_any_cpus_and_the_daemon_stays_under_one() {
     {
         let job = |host| from_address(host, 50, 20);
         let streams = Vec::from_iter((0..hosts).map(|it| (job(it), times / f64::from(hosts))));
-        let mut sim = impatient(cpus);
+        let mut sim = Sim::new(cpus).impatient();
         sim.mix(&streams, 2.0);
         let steady = sim.mix(&streams, 2.0);
         let goodput = goodput(steady, job(0), cpus, millis(500));
@@ -37,7 +31,7 @@ fn only_the_surplus_is_rejected_and_only_while_the_storm_lasts() {
     let [first, quiet, storm, last] = [(1, 0), (2, 50), (3, 50), (4, 100)]
         .map(|(host, priority)| from_address(host, priority, 20));
     let streams = [(first, 0.3), (quiet, 0.1), (storm, 100.0), (last, 1.0)];
-    let mut sim = impatient(1.0);
+    let mut sim = Sim::new(1.0).impatient();
     sim.mix(&streams, 2.0);
     let steady = sim.mix(&streams, 6.0);
     let answers = |job: Job| latencies(steady, job.valve.client.0).len();
@@ -51,7 +45,7 @@ fn only_the_surplus_is_rejected_and_only_while_the_storm_lasts() {
 
 #[test]
 fn a_storm_within_the_budget_is_all_told_why() {
-    let mut sim = impatient(1.0);
+    let mut sim = Sim::new(1.0).impatient();
     let ticks = sim.offer(from_address(1, 50, 20), 10.0, 10.0);
     assert!(shed(ticks) > 0 && ticks.iter().flat_map(|it| &it.refusals).all(|it| !it.is_zero()));
 }

@@ -19,8 +19,7 @@ fn plot(ticks: &[Tick]) -> String {
 }
 
 fn storm(cpus: f64) -> String {
-    let (mut sim, job) = (Sim::new(cpus), Job::connection(millis(20)));
-    sim.patience = millis(1000);
+    let (mut sim, job) = (Sim::new(cpus).impatient(), Job::connection(millis(20)));
     for (times, seconds) in [(0.5, 1.0), (3.0, 4.0), (0.5, 3.0)] {
         sim.offer(job, times, seconds);
     }
@@ -39,8 +38,7 @@ fn a_storm_on_64_cpus() {
 
 #[test]
 fn a_storm_whose_clients_pause() {
-    let mut sim = Sim::new(1.0);
-    sim.patience = millis(1000);
+    let mut sim = Sim::new(1.0).impatient();
     sim.offer(Job { think: millis(600), ..Job::connection(millis(20)) }, 3.0, 14.0);
     insta::assert_snapshot!(plot(&sim.ticks));
 }

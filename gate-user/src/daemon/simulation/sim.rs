@@ -191,6 +191,11 @@ impl Sim {
         }
     }
 
+    /// With clients that give up after a second.
+    pub fn impatient(self) -> Self {
+        Self { patience: millis(1000), ..self }
+    }
+
     pub fn waiters(&self) -> usize {
         self.parked.len()
     }

@@ -5,17 +5,6 @@ use std::time::Duration;
 use super::sim::*;
 use crate::admission::{DropMode, Policy, State, Wait};
 
-/// With clients that give up a while after their deadline.
-fn impatient(policy: Policy, cpus: f64, deadline: Duration) -> Sim {
-    let mut sim = Sim::with(policy, cpus, 1);
-    sim.patience = 2 * deadline;
-    sim
-}
-
-fn usual() -> Sim {
-    impatient(Policy::default(), 1.0, millis(500))
-}
-
 #[test]
 fn storms_keep_their_goodput_and_end_cleanly() {
     for (cpus, query, times) in [
@@ -31,7 +20,8 @@ fn storms_keep_their_goodput_and_end_cleanly() {
     ] {
         let case = format!("{cpus} CPUs, {query} ms, {times} times");
         let (job, deadline) = (Job::connection(millis(query)), millis(500.max(15 * query)));
-        let mut sim = impatient(Policy::default(), cpus, deadline);
+        let mut sim = Sim::new(cpus);
+        sim.patience = 2 * deadline;
         let onset = if times < 2.0 { 5.0 } else { (2 * deadline).as_secs_f64().max(2.0) };
         sim.offer(job, times, onset);
         let goodput = goodput(sim.offer(job, times, 4.0), job, cpus, deadline);
@@ -45,7 +35,7 @@ fn storms_keep_their_goodput_and_end_cleanly() {
 
 #[test]
 fn refusals_are_prompt() {
-    let (mut sim, job) = (usual(), Job::connection(millis(23)));
+    let (mut sim, job) = (Sim::new(1.0).impatient(), Job::connection(millis(23)));
     sim.offer(job, 3.0, 3.0);
     let steady = sim.offer(job, 3.0, 30.0);
     let mut refusals = Vec::from_iter(steady.iter().flat_map(|tick| tick.refusals.clone()));
@@ -105,7 +95,8 @@ fn a_storm_whose_clients_pause_before_they_work_keeps_most_of_its_goodput() {
             let job =
                 Job { think: millis(think), sleep: millis(sleep), ..Job::connection(millis(20)) };
             let deadline = millis(500 + 3 * sleep / 2);
-            let mut sim = impatient(Policy::default(), cpus, deadline);
+            let mut sim = Sim::new(cpus);
+            sim.patience = 2 * deadline;
             // Those that sleep in their statement all get in until the first gives up, and what
             // they have asked for by then takes three times as long to clear.
             sim.offer(job, 3.0, if sleep > 0 { 9.0 } else { 5.0 });
@@ -117,7 +108,7 @@ fn a_storm_whose_clients_pause_before_they_work_keeps_most_of_its_goodput() {
 
 #[test]
 fn sessions_that_log_in_and_stay_idle_do_not_stall_a_storm() {
-    let (mut sim, job) = (usual(), Job::connection(millis(20)));
+    let (mut sim, job) = (Sim::new(1.0).impatient(), Job::connection(millis(20)));
     sim.offer(job, 10.0, 2.0);
     sim.burst(Job { think: millis(60_000), ..job }.from(1, 50, Wait::Bounded), 8);
     let ticks = sim.offer(job, 10.0, 2.0);
@@ -127,7 +118,7 @@ fn sessions_that_log_in_and_stay_idle_do_not_stall_a_storm() {
 
 #[test]
 fn a_few_lapses_at_a_storms_onset_do_not_let_idle_sessions_stall_it() {
-    let (mut sim, job) = (usual(), Job::connection(millis(20)));
+    let (mut sim, job) = (Sim::new(1.0).impatient(), Job::connection(millis(20)));
     let idler = Job { think: millis(60_000), ..job }.from(1, 50, Wait::Bounded);
     sim.burst(idler, 8);
     sim.offer(job, 10.0, 1.5);
@@ -163,7 +154,7 @@ fn a_trickle_does_not_wait_for_long_queries() {
 
 #[test]
 fn a_silent_database_is_not_spoken_for() {
-    let (mut sim, job) = (usual(), Job::connection(millis(20)));
+    let (mut sim, job) = (Sim::new(1.0).impatient(), Job::connection(millis(20)));
     assert!(shed(sim.offer(job, 10.0, 2.0)) > 0);
     sim.tamper = |seen| seen.silence = millis(1000);
     sim.offer(job, 10.0, 0.1);
@@ -172,7 +163,7 @@ fn a_silent_database_is_not_spoken_for() {
 
 #[test]
 fn a_database_that_accepts_but_never_answers_is_not_spoken_for() {
-    let mut sim = impatient(fixed(2), 1.0, millis(500));
+    let mut sim = Sim::with(fixed(2), 1.0, 1).impatient();
     sim.tamper = |seen| seen.since_greeting = millis(60_000);
     assert_eq!(shed(sim.offer(Job::connection(millis(20)), 3.0, 6.0)), 0);
 }
@@ -190,7 +181,7 @@ fn a_fixed_limit_is_exact_and_sheds_although_the_cpus_have_room() {
 
 /// The seconds from the onset of a storm to the last tick with a long line.
 fn time_to_steady(policy: Policy) -> f64 {
-    let mut sim = impatient(policy, 1.0, millis(500));
+    let mut sim = Sim::with(policy, 1.0, 1).impatient();
     let ticks = sim.offer(Job::connection(millis(20)), 10.0, 12.0);
     ticks.iter().rposition(|tick| tick.waiters > 50).unwrap() as f64 / 10.0
 }
@@ -215,7 +206,7 @@ fn jump_is_the_default_because_it_is_as_quick_as_any_and_spares_bursts() {
 #[test]
 fn newest_first_is_the_default_because_answers_come_sooner() {
     let median = |newest_first| {
-        let mut sim = impatient(Policy { newest_first, ..Policy::default() }, 1.0, millis(500));
+        let mut sim = Sim::with(Policy { newest_first, ..Policy::default() }, 1.0, 1).impatient();
         sim.offer(Job::connection(millis(8)), 10.0, 2.0);
         let latencies = latencies(sim.offer(Job::connection(millis(8)), 10.0, 3.0), 0);
         latencies[latencies.len() / 2]
@@ -226,8 +217,7 @@ fn newest_first_is_the_default_because_answers_come_sooner() {
 #[test]
 fn a_single_threaded_server_is_found_out_and_is_not_taken_for_a_frozen_one() {
     for cpus in [1.0, 64.0] {
-        let (mut sim, job) =
-            (impatient(Policy::default(), cpus, millis(500)), Job::connection(millis(20)));
+        let (mut sim, job) = (Sim::new(cpus).impatient(), Job::connection(millis(20)));
         sim.serial = true;
         sim.offer(job, 10.0 / cpus, 6.0);
         sim.tamper = |seen| seen.silence = millis(1500);
@@ -241,7 +231,7 @@ fn a_storm_fills_the_cpus_with_one_client_to_spare_unless_clients_sleep() {
     for cpus in [1.0, 8.0] {
         for sleep in [0, 5, 40] {
             let job = Job { sleep: millis(sleep), ..Job::connection(millis(20)) };
-            let mut sim = impatient(Policy::default(), cpus, millis(500));
+            let mut sim = Sim::new(cpus).impatient();
             sim.offer(job, 3.0, 4.0);
             let steady = sim.offer(job, 3.0, 5.0);
             let case = format!("{cpus} CPUs, {sleep} ms asleep");
@@ -256,7 +246,7 @@ fn a_storm_fills_the_cpus_with_one_client_to_spare_unless_clients_sleep() {
 #[test]
 fn goodput_is_steady_from_a_storms_onset() {
     for times in [3.0, 10.0] {
-        let (mut sim, job) = (usual(), Job::connection(millis(22)));
+        let (mut sim, job) = (Sim::new(1.0).impatient(), Job::connection(millis(22)));
         let onset = sim.offer(job, times, 3.0);
         for (half, ticks) in onset.chunks(5).enumerate().skip(1) {
             let goodput = goodput(ticks, job, 1.0, millis(500));
@@ -267,7 +257,7 @@ fn goodput_is_steady_from_a_storms_onset() {
 
 #[test]
 fn an_observer_sees_the_overload_and_touches_nobody() {
-    let mut sim = impatient(observing(), 1.0, millis(500));
+    let mut sim = Sim::with(observing(), 1.0, 1).impatient();
     let ticks = sim.offer(Job::connection(millis(20)), 3.0, 4.0);
     assert!(ticks[20..].iter().all(|tick| tick.state == State::Overload));
     assert!(shed(ticks) == 0 && ticks.iter().all(|tick| tick.waiters == 0));
