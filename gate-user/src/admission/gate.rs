@@ -12,8 +12,8 @@ use gate_common::{
 };
 
 use super::{
-    Bucket, Harm, Holder, Lapse, Limit, Load, Mode, Observation, Plan, Policy, Queue, Sleep, State,
-    Wait, Waiter, Weights,
+    Bucket, Harm, Holder, Lapse, Load, Mode, Observation, Plan, Policy, Queue, Sleep, State, Wait,
+    Waiter, Weights,
     breaker::Breaker,
     codel::{Codel, RESERVE},
     elastic,
@@ -146,7 +146,7 @@ impl<T> Gate<T> {
         self.breaker.watch_replays(seen.replays, now);
         self.bucket.set_rate(seen.elastic_share * load.cpus);
         // Under a fixed limit the trial and the law rest, since nothing would come of their steps.
-        let is_auto = self.policy.limit == Limit::Auto;
+        let is_auto = self.policy.limit.fixed().is_none();
         let (statements, blocked) = (seen.statements, if is_auto { seen.blocked } else { 0 });
         self.trial.update(Work { statements, blocked, waiting: requests_wait && is_auto }, &load);
         let bottleneck = seen.disk.unwrap_or(load);
@@ -230,23 +230,14 @@ impl<T> Gate<T> {
             (false, false) => Stance::Observing,
             (false, true) => Stance::ObservingOverload,
         };
-        let weights = if enforcing { self.plan.weights.clone() } else { Weights::default() };
-        let mut rejects = std::mem::take(&mut self.plan.rejects);
-        rejects.retain(|_| enforcing);
-        let drop_pace = (self.codel.count(), self.codel.pace());
-        self.plan = Plan {
-            state,
-            stance,
-            limit,
-            widths,
-            pacing,
-            weights,
-            rejects,
-            breaker,
-            drop_pace,
-            ..self.plan
-        };
-        &self.plan
+        let plan = &mut self.plan;
+        (plan.state, plan.stance, plan.breaker) = (state, stance, breaker);
+        (plan.limit, plan.widths, plan.pacing) = (limit, widths, pacing);
+        plan.drop_pace = (self.codel.count(), self.codel.pace());
+        if !enforcing {
+            (plan.weights, plan.rejects) = (Weights::default(), Vec::new());
+        }
+        plan
     }
 
     /// Whether new connections are let in unasked.
@@ -288,7 +279,7 @@ impl<T> Gate<T> {
     }
 
     pub fn judge(&self, holder: Holder, sleep: impl FnOnce() -> Option<Sleep>) -> Option<Lapse> {
-        self.leases.judge(holder, self.policy.limit != Limit::Auto, sleep)
+        self.leases.judge(holder, self.policy.limit.fixed().is_some(), sleep)
     }
 
     /// The next waiter to leave a lane, if any does now. Call it until it gives none, each time
@@ -345,7 +336,7 @@ impl<T> Gate<T> {
 
     fn pick_newcomer(&mut self, now: Instant) -> Option<Waiter<T>> {
         let is_long = self.line_is_long();
-        let is_spaced = self.plan.stance == Stance::Shedding && self.policy.limit == Limit::Auto;
+        let is_spaced = self.plan.stance == Stance::Shedding && self.policy.limit.fixed().is_none();
         let Line { queues: [queue, ..], grants, next_grant, some_left, .. } = &mut self.line;
         if queue.is_empty() || (is_spaced && now < *next_grant) {
             return None;
