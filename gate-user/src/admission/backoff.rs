@@ -1,22 +1,23 @@
 //! A wait that doubles each time, up to a bound.
 
-use std::time::Duration;
+use std::{ops::Add, time::Duration};
 
+/// `T` is a time, or a number of ticks.
 #[derive(Clone, Copy, Debug)]
-pub struct Backoff {
-    first: Duration,
-    max: Duration,
-    next: Duration,
+pub struct Backoff<T = Duration> {
+    first: T,
+    max: T,
+    next: T,
 }
 
-impl Backoff {
-    pub const fn new(first: Duration, max: Duration) -> Self {
+impl<T: Copy + Ord + Add<Output = T>> Backoff<T> {
+    pub const fn new(first: T, max: T) -> Self {
         Self { first, max, next: first }
     }
 
-    pub fn take(&mut self) -> Duration {
+    pub fn take(&mut self) -> T {
         let wait = self.next;
-        self.next = (2 * wait).min(self.max);
+        self.next = (wait + wait).min(self.max);
         wait
     }
 
