@@ -25,14 +25,22 @@ impl Bucket {
         self.rate = cpus;
     }
 
+    /// Takes `cpu`, and gives what has been earned since the last call.
     pub fn charge(&mut self, cpu: Duration, now: Instant) {
         let earned = self.rate * (now - std::mem::replace(&mut self.filled, now)).as_secs_f64();
-        self.spend(cpu.as_secs_f64() - earned);
+        self.add(earned - cpu.as_secs_f64());
     }
 
-    /// Less than nothing is a refund.
-    pub fn spend(&mut self, seconds: f64) {
-        self.balance = (self.balance - seconds).clamp(-self.rate * MAX_DEBT, self.size());
+    pub fn spend(&mut self, cpu: Duration) {
+        self.add(-cpu.as_secs_f64());
+    }
+
+    pub fn refund(&mut self, cpu: Duration) {
+        self.add(cpu.as_secs_f64());
+    }
+
+    fn add(&mut self, seconds: f64) {
+        self.balance = (self.balance + seconds).clamp(-self.rate * MAX_DEBT, self.size());
     }
 
     /// From 1 when it is full, to under 0 in debt.

@@ -121,11 +121,11 @@ impl Budget {
     }
 
     pub fn spend(&mut self, account: Account, cpu: Duration) {
-        self.accounts[account as usize].spend(cpu.as_secs_f64());
+        self.accounts[account as usize].spend(cpu);
     }
 
     pub fn end(&mut self, account: Account) {
-        self.accounts[account as usize].spend(-DEPOSIT.as_secs_f64());
+        self.accounts[account as usize].refund(DEPOSIT);
     }
 
     pub fn shuns(&self, client: IpAddr, now: Instant) -> bool {
