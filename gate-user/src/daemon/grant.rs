@@ -17,7 +17,6 @@ use gate_common::{
     task::Activity,
     time::Nanos,
 };
-use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::{
     act::{
@@ -45,6 +44,7 @@ use crate::{
         privileges::{self, Urgency},
         replay::{Packet, Replayer},
         table::{Event, Events},
+        wake::wait_to_read,
     },
     servers::Kind,
 };
@@ -241,11 +241,8 @@ impl Granter {
         } else {
             MAX_SLEEP
         };
-        let mut fds = [self.events.as_fd(), self.state.grant_thread.as_fd()]
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        // An interruption only makes for an early turn.
-        let _ = ppoll(&mut fds, Some(timeout.into()), None);
-        let [ring, woken] = fds.map(|fd| fd.any() == Some(true));
+        let [ring, woken] =
+            wait_to_read([self.events.as_fd(), self.state.grant_thread.as_fd()], timeout);
         self.ring_was_readable = ring;
         if woken {
             self.state.grant_thread.clear();

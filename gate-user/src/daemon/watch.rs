@@ -11,7 +11,6 @@ use std::{
 
 use anyhow::{Result, ensure};
 use gate_common::wire::Protocol;
-use nix::poll::{PollFd, PollFlags, ppoll};
 use tracing::{info, warn};
 
 use super::{
@@ -41,6 +40,7 @@ use crate::{
         task::SEES_HOST_PIDS,
         time_wait::TimeWait,
         trial,
+        wake::wait_to_read,
     },
     servers::{self, Kind},
 };
@@ -221,12 +221,7 @@ impl Watcher {
 
     fn tag_until(&mut self, deadline: Instant) {
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            if ppoll(
-                &mut [PollFd::new(self.parts.tagger.as_fd(), PollFlags::POLLIN)],
-                Some(left.into()),
-                None,
-            ) == Ok(1)
-            {
+            if wait_to_read([self.parts.tagger.as_fd()], left) == [true] {
                 self.tag();
             }
         }

@@ -21,10 +21,9 @@ use gate_common::{
     statements::StatementTable,
     table::Table,
 };
-use nix::{
-    poll::{PollFd, PollFlags, ppoll},
-    sys::mman::{MapFlags, ProtFlags, mmap, munmap},
-};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::wake::wait_to_read;
 
 /// The table, mapped into the daemon, so that reading or changing it takes no system call.
 #[derive(Clone)]
@@ -172,12 +171,7 @@ pub struct Starts(pub(super) RingBuf<MapData>);
 impl Starts {
     /// True if any has begun since the last call, or does in time.
     pub fn wait(&mut self, timeout: Duration) -> bool {
-        // An interruption only makes for an early return.
-        let _ = ppoll(
-            &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
-            Some(timeout.into()),
-            None,
-        );
+        wait_to_read([self.0.as_fd()], timeout);
         std::iter::from_fn(|| self.0.next().map(drop)).count() > 0
     }
 }

@@ -1,9 +1,22 @@
-//! Wakes a thread that sleeps in `poll`.
+//! Sleeps until there is something to read, and wakes a thread that does.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
 
 use anyhow::Result;
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::{
+    poll::{PollFd, PollFlags, ppoll},
+    sys::eventfd::{EfdFlags, EventFd},
+};
+
+/// Tells which can be read. An interruption only makes for an early return.
+pub fn wait_to_read<const N: usize>(fds: [BorrowedFd; N], timeout: Duration) -> [bool; N] {
+    let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+    let _ = ppoll(&mut fds, Some(timeout.into()), None);
+    fds.map(|fd| fd.any() == Some(true))
+}
 
 pub struct Wake(EventFd);
 

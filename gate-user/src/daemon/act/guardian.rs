@@ -11,13 +11,13 @@ use std::{
 use anyhow::{Context, Result};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
-    poll::{PollFd, PollFlags, ppoll},
     sys::{prctl, signal::SigSet},
     unistd::setsid,
 };
 
 use crate::kernel::{
     privileges::{self, Urgency},
+    wake::wait_to_read,
     weight::{self, Ledger},
 };
 
@@ -72,8 +72,7 @@ pub fn run() -> Result<()> {
     let mut beats = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let ledger = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     while beats.read(&mut [0; 64])? > 0 {
-        let mut next = [PollFd::new(beats.as_fd(), PollFlags::POLLIN)];
-        if ppoll(&mut next, Some(PATIENCE.into()), None) == Ok(0) {
+        if wait_to_read([beats.as_fd()], PATIENCE) == [false] {
             let _ = weight::restore(&ledger);
         }
     }

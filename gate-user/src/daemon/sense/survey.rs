@@ -10,7 +10,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::{
     admission::{episodes::pileup::MIN_WAITERS, headroom::Survey},
@@ -18,6 +17,7 @@ use crate::{
     kernel::{
         privileges::{self, Urgency},
         turnover,
+        wake::wait_to_read,
     },
     servers::{Gauge, Kind},
 };
@@ -34,14 +34,8 @@ impl Surveyor {
         privileges::schedule(Urgency::Fair);
         let (mut gauge, mut is_new) = (None, false);
         loop {
-            let wake = &self.state.survey_thread;
-            // An interruption only makes for an early survey.
-            let _ = ppoll(
-                &mut [PollFd::new(wake.as_fd(), PollFlags::POLLIN)],
-                Some(EVERY.into()),
-                None,
-            );
-            wake.clear();
+            wait_to_read([self.state.survey_thread.as_fd()], EVERY);
+            self.state.survey_thread.clear();
             if self.state.is_stopping() {
                 return;
             }
