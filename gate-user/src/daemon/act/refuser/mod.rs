@@ -34,11 +34,14 @@ use tokio::{
 
 use self::{handle::Common, replicas::Attempt, tls::Tls};
 pub use self::{handle::RefuserHandle, replicas::Replicas, tls::Certificate};
-use crate::kernel::{
-    clock::Now,
-    privileges::{self, Urgency},
-    table::{HandshakeMap, SharedTable},
-    time_wait::TimeWait,
+use crate::{
+    daemon::runtime::{self, ACCEPT_RETRY},
+    kernel::{
+        clock::Now,
+        privileges::{self, Urgency},
+        table::{HandshakeMap, SharedTable},
+        time_wait::TimeWait,
+    },
 };
 
 /// Refused clients may stay silent, so both their number and their time are bounded.
@@ -50,8 +53,6 @@ const TO_CLOSE_FIRST: Duration = Duration::from_millis(50);
 const TO_CLOSE: Duration = Duration::from_secs(1);
 /// How long refusals under way may take when the daemon stops.
 const TO_FINISH: Duration = Duration::from_millis(500);
-/// The pause after a failed `accept`, which would fail again at once.
-const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 
 pub struct Refuser {
     listeners: Vec<std::net::TcpListener>,
@@ -117,14 +118,11 @@ impl Refuser {
     pub fn run(self) {
         privileges::schedule(Urgency::Ahead);
         let context = Rc::new(self.context);
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        LocalSet::new().block_on(&runtime.expect("a runtime can be made"), async {
+        let runtime = runtime::on_this_thread().expect("a runtime can be made");
+        LocalSet::new().block_on(&runtime, async {
             for listener in self.listeners {
-                spawn_local(
-                    context
-                        .clone()
-                        .serve(TcpListener::from_std(listener).expect("it does not block")),
-                );
+                let listener = TcpListener::from_std(listener).expect("it does not block");
+                spawn_local(context.clone().serve(listener));
             }
             context.common.stop.notified().await;
             // The grant thread may have shed one more.
