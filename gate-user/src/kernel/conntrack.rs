@@ -70,3 +70,17 @@ fn ends(tuple: &[Tuple]) -> Option<(SocketAddr, SocketAddr)> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tuple_has_ends_only_if_it_has_addresses_and_ports() {
+        for pair in [["192.0.2.1:40000", "192.0.2.2:5432"], ["[fd00::1]:1", "[fd00::2]:2"]] {
+            let [from, to] = pair.map(|end| end.parse().unwrap());
+            assert_eq!(ends(&tuple(from, to)), Some((from, to)));
+            assert_eq!(ends(&tuple(from, to)[..1]), None);
+        }
+    }
+}
