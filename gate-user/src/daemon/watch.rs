@@ -288,7 +288,8 @@ impl Watcher {
     }
 
     fn move_to(&mut self, server: Server) -> Result<()> {
-        self.state.table.set_protocol(self.protocol_of(&server));
+        let (protocol, pid) = (self.protocol_of(&server), server.pid as u32);
+        self.state.table.set_protocol(protocol);
         self.cpus = server.cpus(&self.parts.mounts)?;
         self.parts.elastic.protect(server.pid);
         self.parts.refuser.set_server(server.pid);
@@ -301,30 +302,31 @@ impl Watcher {
             time_wait.catch_up(self.state.port)?;
         }
         let probe = Probe::start(&server, &self.state, &mut self.parts.hooks);
-        self.parts.statements.follow(
-            self.state.table.protocol(),
-            server.pid as u32,
-            self.sees_tasks(),
-        );
-        let is_redis = self.state.table.protocol() == Protocol::Redis;
-        let commands = is_redis.then(|| self.follow_commands(server.pid as u32));
-        self.disk.follow(
-            (self.state.table.protocol() == Protocol::Postgres).then_some(server.pid as u32),
-        );
+        self.parts.statements.follow(protocol, pid, self.sees_tasks());
+        let commands = (protocol == Protocol::Redis).then(|| self.follow_commands(pid));
+        self.disk.follow((protocol == Protocol::Postgres).then_some(pid));
         self.state.table.answered();
         *self.state.new_server.lock().unwrap() = Some(server.clone());
         self.state.survey_thread.wake();
         let (config, cgroup) = (&self.classes.config, &server.task_cgroup);
-        let (kind, table) = (Kind::of(self.state.table.protocol()), self.state.table.clone());
+        let kind = Kind::of(protocol);
         let subject = if kind.single_threaded {
-            Subject::Thread(server.pid as u32)
+            Subject::Thread(pid)
         } else {
             Subject::Cgroup(cgroup.clone())
         };
-        let meter = LoadMeter::new(self.state.sched_source, subject, table)?;
-        info!(gate = config.name(), port = config.port(), protocol = self.state.table.protocol().facts().name, pid = server.pid, cgroup = ?cgroup.dir, cpus = self.cpus, "attached");
+        let meter = LoadMeter::new(self.state.sched_source, subject, self.state.table.clone())?;
+        info!(
+            gate = config.name(),
+            port = config.port(),
+            protocol = protocol.facts().name,
+            pid,
+            cgroup = ?cgroup.dir,
+            cpus = self.cpus,
+            "attached"
+        );
         let (may_yield, is_one_group) =
-            (self.may_yield(kind, server.pid as u32)?, server.is_one_group(&self.parts.mounts));
+            (self.may_yield(kind, pid)?, server.is_one_group(&self.parts.mounts));
         let cancels_work = !kind.cancels_by_signal
             || (self.sees_tasks() && privileges::first_lacking(&["CAP_KILL"])?.is_none());
         if !cancels_work {
