@@ -98,6 +98,11 @@ impl GateSnapshot {
         self.sees_statements() && self.protocol != "redis" && self.statements.unrefusable.is_none()
     }
 
+    /// How far a count has grown. Counts begin again when a gate does.
+    pub fn grown_since(&self, before: &Self, count: fn(&Self) -> u64) -> u64 {
+        count(self).saturating_sub(count(before))
+    }
+
     /// A gate that is not running.
     pub fn detached(config: &GateConfig, reason: &str) -> Self {
         Self {

@@ -19,7 +19,7 @@ fn log_change(before: &GateSnapshot, now: &GateSnapshot) {
         Some(harm) => warn!(gate, "breaker open, parking is paused: {harm}"),
         None => info!(gate, "breaker closed, parking may resume"),
     }
-    let grown = |counter: fn(&GateSnapshot) -> u64| counter(now).saturating_sub(counter(before));
+    let grown = |count: fn(&GateSnapshot) -> u64| now.grown_since(before, count);
     let (parked_connections, parked_requests) =
         (grown(|g| g.parked_connections), grown(|g| g.parked_requests));
     let (shed, fail_open) = (grown(|g| g.shed), grown(|g| g.fail_open));

@@ -31,21 +31,11 @@ pub struct Recorder {
     started_at: Option<SystemTime>,
     /// The oldest first.
     recent: VecDeque<(Sightings, Tally)>,
-    /// The gate's counts at the last call, and when that was.
-    totals: Totals,
+    /// The gate at the last call, and when that was.
+    before: GateSnapshot,
     last: Instant,
     health: Health,
     levers: Levers,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Totals {
-    shed: u64,
-    parked: u64,
-    at_risk: u64,
-    throttled: u64,
-    shed_for_headroom: u64,
-    found_none: u64,
 }
 
 impl Recorder {
@@ -54,7 +44,7 @@ impl Recorder {
             episodes: Episodes::default(),
             started_at: None,
             recent: VecDeque::new(),
-            totals: Totals::default(),
+            before: GateSnapshot::default(),
             last: Instant::now(),
             health: Health { stretch: 1.0, ..Health::default() },
             levers: Levers::default(),
@@ -76,27 +66,30 @@ impl Recorder {
             let (connections, refused) = (offered as f64, shed as f64);
             tally.add_address(address, Usage { connections, refused, ..Usage::default() });
         }
-        let grown = self.advance(gate);
+        let before = std::mem::replace(&mut self.before, gate.clone());
+        let grown = |count: fn(&GateSnapshot) -> u64| gate.grown_since(&before, count);
+        let shed_connections = grown(|it| it.shed);
+        let parked = grown(|it| it.parked_connections + it.parked_requests);
         let levers = Levers {
             observing: gate.mode == Mode::Observe,
             breaker_open: gate.breaker.is_some(),
-            shedding: (gate.overloaded && grown.shed > 0) || inbox.shed_statements,
-            keeping_headroom: grown.shed_for_headroom > 0,
-            parking: grown.parked > 0 && gate.waiters > 0,
-            throttling: grown.throttled > 0,
+            shedding: (gate.overloaded && shed_connections > 0) || inbox.shed_statements,
+            keeping_headroom: grown(|it| it.connections.refused) > 0,
+            parking: parked > 0 && gate.waiters > 0,
+            throttling: grown(|it| it.statements.throttled) > 0,
             can_refuse_statements: gate.can_refuse_statements(),
             may_refuse_statements: config.refuse() == Refuse::Statements,
         };
-        let (shed_connections, parked, yielding) = (grown.shed, grown.parked, gate.yielding as u64);
+        let yielding = gate.yielding as u64;
         let moment = Moment {
             cpus: gate.cpus,
             cpu_usage: inbox.cpu_usage(),
             stretch: inbox.stretch(),
             disk: inbox.disk(),
             levers,
-            storm: grown.at_risk > 0,
+            storm: grown(|it| it.at_risk) > 0,
             occupancy: gate.detail.occupancy.clone(),
-            found_none: grown.found_none > 0,
+            found_none: grown(|it| it.connections.found_none) > 0,
             pileup: gate.pileup.clone(),
             actions: Actions { shed_connections, refused_statements, parked, yielding },
             tally,
@@ -124,28 +117,6 @@ impl Recorder {
         let started_at = self.started_at.take().unwrap_or_else(begun);
         self.started_at = episode.ongoing.then_some(started_at);
         Some((started_at, episode))
-    }
-
-    /// How far the counts have grown. They begin again when the gate does.
-    fn advance(&mut self, gate: &GateSnapshot) -> Totals {
-        let parked = gate.parked_connections + gate.parked_requests;
-        let now = Totals {
-            shed: gate.shed,
-            parked,
-            at_risk: gate.at_risk,
-            throttled: gate.statements.throttled,
-            shed_for_headroom: gate.connections.refused,
-            found_none: gate.connections.found_none,
-        };
-        let before = std::mem::replace(&mut self.totals, now);
-        Totals {
-            shed: now.shed.saturating_sub(before.shed),
-            parked: now.parked.saturating_sub(before.parked),
-            at_risk: now.at_risk.saturating_sub(before.at_risk),
-            throttled: now.throttled.saturating_sub(before.throttled),
-            shed_for_headroom: now.shed_for_headroom.saturating_sub(before.shed_for_headroom),
-            found_none: now.found_none.saturating_sub(before.found_none),
-        }
     }
 
     /// Adds what only whole seconds can tell.
