@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, ops::Add, time::Duration};
 
-use gate_common::{origin::CLASSES, stats::Histogram, time::Nanos};
+use gate_common::{origin::CLASSES, stats::Histogram, time::Nanos, wire::Protocol};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
     config::GateConfig,
     health::{Health, ThrottleRow, UsageRow},
     kernel::sched::Source,
+    servers::{Layout, protocol_named},
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -88,14 +89,23 @@ pub struct GateSnapshot {
 }
 
 impl GateSnapshot {
+    /// None while it is still to be detected.
+    pub fn protocol(&self) -> Option<Protocol> {
+        protocol_named(&self.protocol)
+    }
+
+    fn runs_sql(&self) -> bool {
+        self.protocol().is_some_and(Layout::exists_for)
+    }
+
     pub fn sees_statements(&self) -> bool {
         self.attached
-            && ["postgres", "mysql", "redis"].contains(&&*self.protocol)
+            && (self.runs_sql() || self.protocol() == Some(Protocol::Redis))
             && self.statements.unreadable.is_none()
     }
 
     pub fn can_refuse_statements(&self) -> bool {
-        self.sees_statements() && self.protocol != "redis" && self.statements.unrefusable.is_none()
+        self.sees_statements() && self.runs_sql() && self.statements.unrefusable.is_none()
     }
 
     /// How far a count has grown. Counts begin again when a gate does.

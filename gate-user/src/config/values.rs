@@ -12,7 +12,7 @@ use gate_common::{shape::ShapeId, wire::Protocol};
 use ipnet::{IpNet, Ipv6Net};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::admission::Limit;
+use crate::{admission::Limit, servers::protocol_named};
 
 const MAX_NAME_CHARS: usize = 64;
 const HIGHEST_LIMIT: u32 = 8192;
@@ -282,7 +282,7 @@ impl TryFrom<String> for ProtocolName {
 
     fn try_from(text: String) -> Result<Self, String> {
         let names: Vec<_> = Protocol::ALL.iter().map(|protocol| protocol.facts().name).collect();
-        let found = names.iter().position(|&name| name == text).map(|at| Self(Protocol::ALL[at]));
+        let found = protocol_named(&text).map(Self);
         found.ok_or_else(|| format!("protocol must be one of {}, not {text:?}", names.join(", ")))
     }
 }

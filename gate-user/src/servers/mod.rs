@@ -117,6 +117,11 @@ impl Kind {
     }
 }
 
+/// The protocol that the config and `status` call so.
+pub fn protocol_named(name: &str) -> Option<Protocol> {
+    Protocol::ALL.iter().copied().find(|protocol| protocol.facts().name == name)
+}
+
 /// The protocol that a process of this name is known to speak.
 pub fn detect(process_name: &str) -> Option<Protocol> {
     Protocol::ALL.iter().copied().find(|&protocol| Kind::of(protocol).names.contains(&process_name))

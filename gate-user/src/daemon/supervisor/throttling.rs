@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use gate_common::wire::Protocol;
 use tracing::{info, warn};
 
 use super::{Supervised, Supervisor, recorder::RECENT_SECONDS};
@@ -14,6 +15,7 @@ use crate::{
     },
     config::printable,
     explain::{self, percent, who},
+    servers::Layout,
     snapshot::GateSnapshot,
 };
 
@@ -40,9 +42,7 @@ impl Supervisor {
         let (who, mut lines) = (who(target), Vec::new());
         if let Some(limit) = limit {
             // The server of a gate that has never been attached may yet turn out to be one.
-            gates.retain(|(_, gate)| {
-                ["postgres", "mysql", "unknown"].contains(&gate.protocol.as_str())
-            });
+            gates.retain(|(_, gate)| gate.protocol().is_none_or(Layout::exists_for));
             ensure!(
                 !gates.is_empty(),
                 "only PostgreSQL's, MariaDB's and MySQL's statements can be throttled"
@@ -129,7 +129,7 @@ fn doubt(gate: &GateSnapshot) -> Option<&'static str> {
         Some("the gate only observes, so this does nothing until `dbweir set mode=enforce`")
     } else if !gate.can_refuse_statements() {
         Some("the gate cannot refuse statements now; `dbweir status` says why")
-    } else if gate.protocol == "mysql" {
+    } else if gate.protocol() == Some(Protocol::Mysql) {
         Some(
             "on this server only plain reads, with no inner SELECT or view, are stopped, and one of under 2 ms may finish first",
         )
