@@ -120,13 +120,14 @@ impl Target {
     }
 }
 
+/// As in `user "reports"`, and safe for a terminal.
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Shape(id) => write!(f, "shape {id}"),
             Self::User(user) => write!(f, "user {user:?}"),
             Self::Application(application) => write!(f, "application {application:?}"),
-            Self::Address(network) => write!(f, "address {network}"),
+            Self::Address(_) => write!(f, "address {}", self.name()),
         }
     }
 }

@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    activity::Target,
     admission::episodes::{
         Actions, DiskUse, Episode, Kind, Levers, Measure, Resource, Rise, Suspect, Unhelped,
         pileup::Pileup,
@@ -151,7 +150,7 @@ fn shortage(episode: &Episode) -> String {
 }
 
 fn growth(suspect: &Suspect, episode: &Episode) -> String {
-    let (who, rise) = (who(&suspect.who), suspect.rise);
+    let (who, rise) = (&suspect.who, suspect.rise);
     let usual = |rise: Rise, show: fn(f64) -> String| {
         rise.before.map_or(String::new(), |before| format!(", up from {}", show(before)))
     };
@@ -261,14 +260,6 @@ pub fn unhelped(reason: Unhelped, health: &Health, is_yielding: bool) -> String 
     format!(
         "The database is saturated, {how}, and the gate is not helping{beyond}, because {cause}."
     )
-}
-
-/// As in `user "reports"`, and safe for a terminal.
-pub fn who(target: &Target) -> String {
-    match target {
-        Target::Address(_) => format!("address {}", target.name()),
-        _ => target.to_string(),
-    }
 }
 
 /// What a throttle with this limit does to its target.

@@ -8,7 +8,7 @@ use crate::{
     admission::{Mode, episodes::DiskUse},
     config::printable,
     daemon::control::Request,
-    explain::{self, percent, who},
+    explain::{self, percent},
     health::ThrottleRow,
     snapshot::{
         ClassSnapshot, ConnectionsSnapshot, GateSnapshot, Override, Snapshot, StatementsSnapshot,
@@ -65,7 +65,7 @@ fn observed(gate: &GateSnapshot) -> String {
             (_, true) => "with refuse=statements, its statements would have been refused first",
             _ => "it would have been spared",
         };
-        row("", &format!("{}: {}; {fate}", who(&client.who), facts.join(", ")))
+        row("", &format!("{}: {}; {fate}", client.who, facts.join(", ")))
     });
     row("if enforcing", &format!("in {span} of overload:")) + &String::from_iter(clients)
 }
@@ -73,10 +73,7 @@ fn observed(gate: &GateSnapshot) -> String {
 fn throttles(gate: &GateSnapshot) -> String {
     let idle = if gate.mode == Mode::Observe { ", once the gate enforces" } else { "" };
     let describe = |ThrottleRow { target, limit, expires_at }: &ThrottleRow| {
-        row(
-            "throttle",
-            &format!("{} {} until {expires_at}{idle}", who(target), explain::cap(*limit)),
-        )
+        row("throttle", &format!("{target} {} until {expires_at}{idle}", explain::cap(*limit)))
     };
     gate.throttles.iter().map(describe).collect()
 }

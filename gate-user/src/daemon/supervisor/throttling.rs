@@ -14,7 +14,7 @@ use crate::{
         episodes::{Kind, shorten},
     },
     config::printable,
-    explain::{self, percent, who},
+    explain::{self, percent},
     servers::Layout,
     snapshot::GateSnapshot,
 };
@@ -39,7 +39,7 @@ impl Supervisor {
             .filter(|supervised| name.is_none_or(|it| it == supervised.config.name()));
         let mut gates = Vec::from_iter(named.map(|supervised| (supervised, supervised.snapshot())));
         ensure!(!gates.is_empty(), "there is no such gate; `dbweir status` names them");
-        let (who, mut lines) = (who(target), Vec::new());
+        let mut lines = Vec::new();
         if let Some(limit) = limit {
             // The server of a gate that has never been attached may yet turn out to be one.
             gates.retain(|(_, gate)| gate.protocol().is_none_or(Layout::exists_for));
@@ -50,7 +50,7 @@ impl Supervisor {
             let ports = Vec::from_iter(gates.iter().map(|(_, gate)| gate.port));
             let until = explain::timestamp(self.throttles.set(&ports, target, limit, span)?);
             for (supervised, gate) in &gates {
-                let line = format!("{}: {who} {} until {until}", gate.name, explain::cap(limit));
+                let line = format!("{}: {target} {} until {until}", gate.name, explain::cap(limit));
                 info!("{line}");
                 lines.push(line);
                 lines.extend(
@@ -62,11 +62,11 @@ impl Supervisor {
             }
         } else {
             gates.retain(|(_, gate)| self.throttles.lift(gate.port, target));
-            ensure!(!gates.is_empty(), "{who} is not throttled; `dbweir status` shows what is");
+            ensure!(!gates.is_empty(), "{target} is not throttled; `dbweir status` shows what is");
             lines.extend(
                 gates
                     .iter()
-                    .map(|(_, gate)| format!("{}: {who} is no longer throttled", gate.name)),
+                    .map(|(_, gate)| format!("{}: {target} is no longer throttled", gate.name)),
             );
             lines.iter().for_each(|line| info!("{line}"));
         }
@@ -81,7 +81,7 @@ impl Supervisor {
     /// The file is left as it is: whoever reads it drops what has expired.
     pub fn expire_throttles(&mut self) {
         for (port, target) in self.throttles.expire() {
-            info!(port, "the throttle on {} has expired", who(&target));
+            info!(port, "the throttle on {target} has expired");
             self.publish_throttles();
         }
     }
@@ -97,7 +97,7 @@ fn matches(supervised: &Supervised, gate: &GateSnapshot, target: &Target) -> Vec
     let matched = supervised.recorder.matched_by(target);
     let statement = |shape: &Target| {
         let text = supervised.recorder.text(shape)?;
-        Some(format!("{}: {}", who(shape), shorten(text, MAX_TEXT)))
+        Some(format!("{shape}: {}", shorten(text, MAX_TEXT)))
     };
     let rate = matched.total_rate();
     if rate == Default::default() {
@@ -111,7 +111,8 @@ fn matches(supervised: &Supervised, gate: &GateSnapshot, target: &Target) -> Vec
     )];
     for kind in Kind::ALL {
         let all = matched.ranked(kind);
-        let shown = all.iter().take(MAX_SHOWN).map(|&(key, _)| statement(key).unwrap_or(who(key)));
+        let shown =
+            all.iter().take(MAX_SHOWN).map(|&(key, _)| statement(key).unwrap_or(key.to_string()));
         let more =
             all.len().checked_sub(MAX_SHOWN + 1).map(|more| format!("and {} more", more + 1));
         let shown = Vec::from_iter(shown.chain(more));
