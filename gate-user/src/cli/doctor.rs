@@ -52,16 +52,17 @@ impl Findings {
     fn need<T>(&mut self, good: &str, result: Result<T>) -> Option<T> {
         match &result {
             Ok(_) => self.say("ok", good),
-            Err(error) => {
-                self.failures += 1;
-                let text = format!("{error:#}");
-                let (cause, remedy) =
-                    text.split_once("; ").unwrap_or((&text, "`dbweir run --verbose` tells more"));
-                self.say("FAIL", cause);
-                self.say("", remedy);
-            }
+            Err(error) => self.fail(&format!("{error:#}")),
         }
         result.ok()
+    }
+
+    fn fail(&mut self, text: &str) {
+        self.failures += 1;
+        let (cause, remedy) =
+            text.split_once("; ").unwrap_or((text, "`dbweir run --verbose` tells more"));
+        self.say("FAIL", cause);
+        self.say("", remedy);
     }
 
     /// Something that a gate can do without.
@@ -193,7 +194,7 @@ fn servers(args: &Args, mounts: &Mounts, findings: &mut Findings) -> Result<()> 
         }
     }
     match port {
-        Some(port) if !found => _ = findings.need::<()>("", Err(anyhow::anyhow!("nothing listens on port {port} here; for a container, run this under `nsenter --net`"))),
+        Some(port) if !found => findings.fail(&format!("nothing listens on port {port} here; for a container, run this under `nsenter --net`")),
         None if !found => findings.say("warn", "no known server listens here; name one with --port, or for a container run this under `nsenter --net`"),
         _ => {}
     }
