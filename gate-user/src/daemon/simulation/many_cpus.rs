@@ -49,3 +49,15 @@ fn a_storm_within_the_budget_is_all_told_why() {
     let ticks = sim.offer(from_address(1, 50, 20), 10.0, 10.0);
     assert!(shed(ticks) > 0 && ticks.iter().flat_map(|it| &it.refusals).all(|it| !it.is_zero()));
 }
+
+/// Among so many hosts, some have the same place in the table of rejects.
+#[test]
+fn a_storm_from_many_hosts_goes_the_same_way_each_time() {
+    let streams = Vec::from_iter((0..200).map(|host| (from_address(host, 50, 20), 0.5)));
+    let [one, other] = [(); 2].map(|()| {
+        let mut sim = Sim::new(1.0).impatient();
+        sim.mix(&streams, 2.0);
+        sim.gate.plan().rejects.clone()
+    });
+    assert!(!one.is_empty() && one == other);
+}
