@@ -84,9 +84,10 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self, Mistake> {
-        let config: Self = toml::from_str(text).map_err(|error| Mistake {
-            at: error.span().unwrap_or_default(),
-            message: in_plain_words(error.message()),
+        let config: Self = toml::from_str(text).map_err(|error| {
+            let at = error.span().unwrap_or_default();
+            let hint = look_alike(text, at.start).unwrap_or_default();
+            Mistake { at, message: in_plain_words(error.message()) + &hint }
         })?;
         if let Some(gate) = config.gates.get(MAX_GATES) {
             return Err(Mistake::at(&gate.name, format!("there may be at most {MAX_GATES} gates")));
@@ -126,6 +127,17 @@ fn in_plain_words(message: &str) -> String {
         ("expected a boolean", "expected true or false, with no quotes"),
     ];
     WORDS.iter().fold(message.into(), |message, (theirs, ours)| message.replace(theirs, ours))
+}
+
+/// Text that was pasted from a web page can be wrong in a way that nobody sees.
+fn look_alike(text: &str, at: usize) -> Option<String> {
+    let (before, _) = text.split_at_checked(at)?;
+    let line = text[before.rfind('\n').map_or(0, |end| end + 1)..].split(['\n', '#']).next()?;
+    let is_odd = |&letter: &char| {
+        "“”‘’\u{200b}".contains(letter) || (letter.is_whitespace() && !letter.is_ascii())
+    };
+    let code = u32::from(line.chars().find(is_odd)?);
+    Some(format!("; the line has U+{code:04X}, so retype it with plain spaces and quotes"))
 }
 
 /// Makes other people's text safe for a terminal.

@@ -45,6 +45,20 @@ fn mistakes_name_their_line_and_cause() {
 }
 
 #[test]
+fn a_pasted_space_or_quote_is_named() {
+    for (line, code) in [
+        ("port =\u{a0}1", "U+00A0"),
+        ("\u{3000}port = 1", "U+3000"),
+        ("mode = “observe”", "U+201C"),
+    ] {
+        let error = load(format!("[[gate]]\nname = 'a'\n{line}\n")).unwrap_err();
+        assert!(error.starts_with("FILE, line 3") && error.contains(code), "{error}");
+    }
+    let error = load("[[gate]]\nname = 'a’s'\nport = 0 # it’s wrong").unwrap_err();
+    assert!(!error.contains("U+"), "{error}");
+}
+
+#[test]
 fn what_is_no_config_is_refused() {
     assert_eq!(load(b"\xff\xfe[\0").unwrap_err(), "FILE is not UTF-8; save it as that");
     assert!(Config::load(Path::new("/dev/zero")).unwrap_err().to_string().contains("1 MiB"));
