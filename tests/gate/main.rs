@@ -7,6 +7,7 @@ mod classes;
 mod cleanup;
 mod clients;
 mod commands;
+mod compatibility;
 mod crashes;
 mod disk;
 mod downgrades;
