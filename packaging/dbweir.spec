@@ -5,6 +5,8 @@ Release: 1
 Summary: eBPF admission gate that keeps a database answering under overload
 License: MIT OR Apache-2.0
 Requires: systemd
+Requires(post): systemd
+Requires(preun): systemd
 
 # The files are final.
 %global __os_install_post %{nil}
@@ -29,7 +31,13 @@ if [ -d /run/systemd/system ]; then
 fi
 
 %preun
-if [ "$1" = 0 ]; then systemctl disable --now dbweir.service || :; fi
+if [ "$1" = 0 ]; then
+    systemctl --no-reload disable dbweir.service || :
+    if [ -d /run/systemd/system ]; then systemctl stop dbweir.service || :; fi
+fi
+
+%postun
+if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then systemctl daemon-reload || :; fi
 
 %files
 %defattr(-, root, root, -)

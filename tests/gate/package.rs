@@ -1,4 +1,4 @@
-//! What `cargo xtask package` has made, unpacked and never installed.
+//! What `cargo xtask package` has made, in scratch directories and never in the host's root.
 
 use std::{
     fs,
@@ -19,6 +19,7 @@ use crate::support::{assert_all_answered, burst, busy_pool, keeps_parking, weath
 
 const BINARY: &str = "usr/bin/dbweir";
 const CONFIG: &str = "etc/dbweir/dbweir.toml";
+const EXAMPLE: &str = "usr/share/dbweir/dbweir.toml";
 const UNIT: &str = "usr/lib/systemd/system/dbweir.service";
 
 fn package(extension: &str) -> Result<PathBuf> {
@@ -29,13 +30,14 @@ fn package(extension: &str) -> Result<PathBuf> {
         .with_context(|| format!("no .{extension} in {}: run `cargo xtask package`", dir.display()))
 }
 
-/// The files of the `.deb`, outside the checkout.
+/// The files of the `.deb`, and the config that its postinst makes, outside the checkout.
 struct Unpacked(TempDir);
 
 impl Unpacked {
     fn new() -> Result<Self> {
         let root = tempfile::tempdir()?;
         Command::new("dpkg-deb").arg("--extract").arg(package("deb")?).arg(root.path()).run()?;
+        Command::new("install").args(["-D", "-m644", EXAMPLE, CONFIG]).current_dir(&root).run()?;
         Ok(Self(root))
     }
 
@@ -64,6 +66,14 @@ impl Unpacked {
 fn lintian_finds_no_errors() -> Result<()> {
     let output = Command::new("lintian").arg("--fail-on=error").arg(package("deb")?).output()?;
     assert!(output.status.success(), "{output:?}");
+    Ok(())
+}
+
+/// dpkg halts an upgrade to ask about each file there that both sides have changed.
+#[test]
+fn the_deb_owns_nothing_in_etc() -> Result<()> {
+    let files = Command::new("dpkg-deb").arg("--contents").arg(package("deb")?).run()?;
+    assert!(files.contains(EXAMPLE) && !files.contains("etc/"), "{files}");
     Ok(())
 }
 
@@ -106,6 +116,39 @@ fn the_rpm_has_the_same_binary_and_needs_no_newer_glibc_than_rhel_9() -> Result<
     assert!(files.lines().any(|it| it.starts_with("/usr/bin/dbweir ") && it.contains(&sum[..64])));
     let minor = |need: &str| need.split_once("(GLIBC_2.")?.1.split([')', '.']).next()?.parse().ok();
     assert!(needs.lines().filter_map(minor).max().is_some_and(|it: u32| it <= 34), "{needs}");
+    Ok(())
+}
+
+#[test]
+fn the_rpm_installs_the_same_files_and_never_loses_an_edited_config() -> Result<()> {
+    let (deb, root, path) = (Unpacked::new()?, tempfile::tempdir()?, package("rpm")?);
+    let rpm = |words: &[&str]| {
+        let mut rpm = Command::new("rpm");
+        rpm.arg("--root").arg(root.path()).args(["--dbpath=/db", "--noplugins"]).args(words).run()
+    };
+    // The scratch root has no libraries, and no shell for the scriptlets.
+    let change = |words: &[&str]| rpm(&[words, &["--nodeps", "--noscripts"]].concat());
+    change(&["--install", &path.to_string_lossy()])?;
+    // The two families keep zsh's completions in different places.
+    let mut diff = Command::new("diff");
+    diff.args(["--recursive", "--brief", "--exclude=db", "--exclude=zsh"]);
+    let output = diff.args([deb.0.path(), root.path()]).output()?;
+    assert!(output.status.success(), "{output:?}");
+
+    let ask = |format| rpm(&["--query", "dbweir", "--queryformat", format]);
+    // Without `n`, for noreplace, an upgrade that changes the example would drop the gates.
+    let flags = ask("[%{FILEFLAGS:fflags} %{FILENAMES}\n]")?;
+    assert!(flags.lines().any(|line| line == format!("cn /{CONFIG}")), "{flags}");
+    let scriptlets = ask("%{POSTIN}\n%{PREUN}\n%{POSTUN}")?;
+    Command::new("sh").args(["-n", "-c", &scriptlets]).run()?;
+
+    let (config, edited) = (root.path().join(CONFIG), "# edited");
+    fs::write(&config, edited)?;
+    change(&["--upgrade", "--replacepkgs", &path.to_string_lossy()])?;
+    assert_eq!(fs::read_to_string(&config)?, edited);
+    change(&["--erase", "dbweir"])?;
+    let left = Command::new("find").args(["etc", "usr", "-type", "f"]).current_dir(&root).run()?;
+    assert_eq!(left.trim(), format!("{CONFIG}.rpmsave"));
     Ok(())
 }
 

@@ -41,6 +41,9 @@ pub fn build(binary: &Path) -> Result<Packages> {
     let name = format!("dbweir-{VERSION}");
     let tree = scratch.path().join(&name);
     Command::new("dpkg-deb").arg("--extract").args([&deb, &tree]).run()?;
+    // The .deb leaves this to its postinst.
+    fs::create_dir_all(tree.join("etc/dbweir"))?;
+    fs::copy(tree.join("usr/share/dbweir/dbweir.toml"), tree.join("etc/dbweir/dbweir.toml"))?;
     let architecture = Command::new("dpkg").arg("--print-architecture").run()?;
     let tarball = out.join(format!("{name}-linux-{}.tar.gz", architecture.trim()));
     let mut tar = Command::new("tar");

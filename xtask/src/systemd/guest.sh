@@ -47,7 +47,8 @@ systemctl reload-or-restart dbweir
 expect "the last release attaches" gate .attached
 old=$(daemon)
 
-dpkg --install --force-confold /test/new.deb >/dev/null
+# With nobody to answer, a question about the config would fail the upgrade.
+dpkg --install /test/new.deb </dev/null >/dev/null
 expect "an upgrade keeps the gate" daemon_is_not "$old"
 expect "and runs the new version" status ".version == \"$(dpkg-deb --field /test/new.deb Version)\""
 expect "other services are scheduled as before" \
@@ -99,3 +100,8 @@ dpkg --purge dbweir >/dev/null
 expect "a purge leaves no process" not pgrep 'dbweir|weight-guardian'
 expect "and no file" not ls -d /etc/dbweir/* /var/lib/dbweir
 expect "the database still answers" psql -c 'SELECT 1'
+
+dpkg --install /test/new.deb >/dev/null
+expect "a first install runs, with no gate" status '.gates == []'
+dpkg --purge dbweir >/dev/null
+expect "and its purge leaves no config" test ! -e /etc/dbweir
