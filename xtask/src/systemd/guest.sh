@@ -20,7 +20,8 @@ expect() {
     done
     "$@"
 }
-status() { dbweir status --json | jq --exit-status "$1"; }
+# Not in a pipe: jq takes no input at all for a success.
+status() { json=$(dbweir status --json) && jq --exit-status "$1" <<<"$json"; }
 gate() { status ".gates[0] | $1"; }
 daemon() { systemctl show --property=MainPID --value dbweir; }
 daemon_is_not() { [ "$(daemon)" != "$1" ] && gate .attached; }
