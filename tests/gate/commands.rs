@@ -125,10 +125,9 @@ fn status_gives_hold_times() -> Result<()> {
     let lab = Lab::start()?;
     let gate = pacing_gate(&lab)?;
     let _pool = busy_pool(&lab, &gate)?;
-    let status = gate.wait_until("holds are timed", |status| status.hold.p95_seconds > 0.0)?;
+    // Each of the pool's requests takes several milliseconds of CPU. Its logins took less.
+    let status = gate.wait_until("holds are timed", |status| status.hold.p95_seconds > 0.002)?;
     assert!(status.parking_requests, "{status:?}");
-    // Each of the pool's requests takes several milliseconds of CPU.
-    assert!(0.002 < status.hold.p95_seconds, "{status:?}");
     assert!(status.hold.p95_seconds <= status.hold.longest_seconds, "{status:?}");
     Ok(())
 }

@@ -50,7 +50,7 @@ fn a_storm_on_a_slow_disk_is_shed() -> Result<()> {
     disk_episode(&gate)?;
     let before = storm.so_far().total().answered;
     wait::until("more are answered", || Ok(storm.so_far().total().answered >= before + 10))?;
-    assert!(gate.metrics()?.sum("dbweir_disk_queue")? > 0.0);
+    wait::until("reads queue", || Ok(gate.metrics()?.sum("dbweir_disk_queue")? > 0.0))?;
     assert_eq!(Vec::from_iter(storm.abandon().total().refusals.into_keys()), [fatal_refusal()]);
     Ok(())
 }

@@ -8,7 +8,9 @@ use lab::{
     wire::tls::Version,
 };
 
-use crate::support::{ALIVE, REFUSAL, exit_codes, fatal_refusal, psql_complaint, storm};
+use crate::support::{
+    ALIVE, REFUSAL, during_overload, exit_codes, fatal_refusal, psql_complaint, storm,
+};
 
 /// The server logs each login, and whether it is encrypted.
 fn lab() -> Result<Lab> {
@@ -105,7 +107,8 @@ fn a_retry_in_plaintext_is_cut_off_and_other_logins_are_not() -> Result<()> {
     })?;
     assert_no_plaintext_logins(&lab);
     let other = Target { database: "template1".into(), ..plaintext };
-    wait::until("another login is let in", || Ok(log_in(other.clone()).is_none()))?;
-    assert!(gate.status()?.overloaded);
+    during_overload(&gate, || {
+        wait::until("another login is let in", || Ok(log_in(other.clone()).is_none()))
+    })?;
     storm.stop().map(drop)
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 use lab::{
     Lab,
-    client::{Arrivals, Load, RESET, RunningLoad, Session},
+    client::{RESET, RunningLoad, Session},
     drivers,
     gate::{Gate, GateOptions},
     process::{Process, Signal},
@@ -17,7 +17,7 @@ use lab::{
 };
 
 use crate::support::{
-    ADVICE, ALIVE, REFUSAL, cancel_sleepers_in_a_storm, exit_codes, fatal_refusal, ms,
+    ADVICE, ALIVE, REFUSAL, cancel_sleepers_in_a_storm, during_overload, exit_codes, fatal_refusal,
     plaintext_storm, psql_complaint, real_certificate, storm, verifying,
 };
 
@@ -58,11 +58,10 @@ fn tls_is_declined_for_a_server_that_declines_it() -> Result<()> {
     assert_eq!(declined.as_deref(), Some("the server answered N to TLS"));
     let _storm = storm(&lab, &gate)?;
     // Most new connections are shed, so it is all but certain that some of these are.
-    for _ in 0..12 {
-        assert_eq!(complaint(&lab, &tls), declined);
-    }
-    assert!(gate.status()?.overloaded);
-    Ok(())
+    during_overload(&gate, || {
+        (0..12).for_each(|_| assert_eq!(complaint(&lab, &tls), declined));
+        Ok(())
+    })
 }
 
 /// Checks that psql shows the refusal and `pg_isready` a live server, both adjusted by `adjust`.
@@ -74,9 +73,11 @@ fn libpq_is_told_the_truth(
     let (_storm, gate) = stormed(lab, options)?;
     let complaint = psql_complaint(adjust(&mut lab.tool("psql"))?)?;
     assert!(complaint.contains(REFUSAL), "{complaint}");
-    assert_eq!(exit_codes(lab, adjust(lab.tool("pg_isready").arg("--timeout=20"))?)?, [ALIVE; 4]);
-    assert!(gate.status()?.overloaded);
-    Ok(())
+    during_overload(&gate, || {
+        let mut probe = lab.tool("pg_isready");
+        assert_eq!(exit_codes(lab, adjust(probe.arg("--timeout=20"))?)?, [ALIVE; 4]);
+        Ok(())
+    })
 }
 
 #[test]
@@ -136,8 +137,7 @@ fn a_flood_of_handshakes_gets_resets_while_grants_go_on() -> Result<()> {
     // An RSA signature takes as long as several whole handshakes with the throw-away key.
     let settings = real_certificate(&lab)?;
     let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
-    let load = Load::patient(Arrivals::steady(500.0, wait::HANG), lab.cpu_query(ms(20)));
-    let flood = load.start(&lab.clients, lab.target());
+    let flood = storm(&lab, &gate)?;
     gate.wait_until("handshakes run out", |status| status.shed_by_reset >= 50)?;
     let before = flood.so_far().total().answered;
     wait::until("more are answered", || Ok(flood.so_far().total().answered >= before + 20))?;

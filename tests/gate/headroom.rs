@@ -79,7 +79,10 @@ fn visitors_get_in(mut lab: Lab, sleep: &str, refusal: &str) -> Result<()> {
     let text = gate.command("why")?.run()?;
     println!("{text}{}", gate.command("status")?.run()?);
     assert!(text.contains(&format!("cause      address {address} held")), "{text}");
-    assert!(gate.metrics()?.sum("dbweir_shed_for_headroom_total")? > 0.0);
+    wait::until("the leak has been refused", || {
+        let counted = gate.metrics()?.sum("dbweir_shed_for_headroom_total")?;
+        Ok(counted > 0.0 && leak.so_far().total().refused() > 0)
+    })?;
     gate.wait_until("one is still free", |it| it.connections.in_use < it.connections.limit)?;
     assert_all_answered(&visits.stop()?.total());
     assert_eq!(Vec::from_iter(leak.so_far().total().refusals.keys()), [refusal]);

@@ -3,23 +3,27 @@
 use anyhow::Result;
 use lab::{Lab, process::Process, wire::tls::Version};
 
-use crate::support::{ALIVE, REFUSAL, exit_codes, psql_complaint, storm};
+use crate::support::{ALIVE, REFUSAL, during_overload, exit_codes, psql_complaint, storm};
 
 fn writers_reach_the_primary(mut lab: Lab) -> Result<()> {
     let _primary = lab.add_primary()?;
     let gate = lab.gate()?;
     let _storm = storm(&lab, &gate)?;
-    let before = gate.status()?.shed;
     let mut writer = lab.tool("psql");
     writer.env("PGHOST", format!("{},{}", lab.address.ip(), lab.client_address()));
     writer.env("PGTARGETSESSIONATTRS", "read-write");
     writer.args(["--no-psqlrc", "--command=CREATE TEMPORARY TABLE written ()"]);
-    let writers = Vec::from_iter((0..15).map(|_| Process::start(&mut writer, lab.dir())));
-    writers.into_iter().try_for_each(|writer| writer?.finish().map(drop))?;
-    assert_eq!(exit_codes(&lab, lab.tool("pg_isready").arg("--timeout=20"))?, [ALIVE; 4]);
-    // The writers share the storm's CPU, and may hold it up for long enough to end the overload.
-    assert!(gate.status()?.shed > before + 15);
-    Ok(())
+    // These share the storm's CPU, and more at once could hold it up for a long time.
+    for _ in 0..3 {
+        during_overload(&gate, || {
+            let writers = [(); 5].map(|()| Process::start(&mut writer, lab.dir()));
+            writers.into_iter().try_for_each(|writer| writer?.finish().map(drop))
+        })?;
+    }
+    during_overload(&gate, || {
+        assert_eq!(exit_codes(&lab, lab.tool("pg_isready").arg("--timeout=20"))?, [ALIVE; 4]);
+        Ok(())
+    })
 }
 
 #[test]

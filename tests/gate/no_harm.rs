@@ -76,10 +76,12 @@ fn a_fixed_limit_holds_for_statements_that_sleep() -> Result<()> {
     let pool = Pool::looping(&lab, 40, "SELECT pg_sleep(0.05)".into())?;
     gate.wait_until("all but four wait", |status| status.waiting_requests == 36)?;
     let mut observer = Session::open(&lab.clients, lab.local_target())?;
+    let sleeping = "SELECT pid, query_start FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
     for _ in 0..20 {
-        let sleeping =
-            observer.query("SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'")?;
-        assert!(sleeping.len() <= 4, "{} run at once", sleeping.len());
+        // The view is no snapshot, so one reading may have both a statement and its successor.
+        let (first, second) = (observer.query(sleeping)?, observer.query(sleeping)?);
+        let at_once = first.iter().filter(|statement| second.contains(statement)).count();
+        assert!(at_once <= 4, "{at_once} run at once");
         std::thread::sleep(ms(25));
     }
     pool.stop().map(drop)

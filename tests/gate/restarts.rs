@@ -76,6 +76,7 @@ fn parked_syns_do_not_open_the_breaker() -> Result<()> {
     lab.restart_in_new_cgroup()?;
     thread::sleep(storm.remaining());
     storm.stop()?;
+    gate.wait_until_attached()?;
     assert!(gate.wait_until_idle()?.offered > before);
     let log = gate.daemon.log();
     assert!(log.matches("attached").count() >= 2 && !log.contains("breaker open"), "{log}");

@@ -79,7 +79,7 @@ pub fn burst(lab: &Lab, clients: usize, query: String) -> RunningLoad {
     Load::patient(Arrivals::Burst(clients), query).start(&lab.clients, lab.destination())
 }
 
-/// About ten times the capacity, from clients that never give up. Returns once the gate sheds.
+/// About eight times the capacity, from clients that never give up. Returns once the gate sheds.
 pub fn storm(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
     storm_at(lab, gate, lab.destination())
 }
@@ -90,11 +90,25 @@ pub fn plaintext_storm(lab: &Lab, gate: &Gate) -> Result<RunningLoad> {
 }
 
 fn storm_at(lab: &Lab, gate: &Gate, destination: Destination) -> Result<RunningLoad> {
+    // Beyond 600 refusals a second the kernel rejects. This leaves room for the rush that follows
+    // when the clients have been held up.
+    const PER_SECOND: f64 = 400.0;
     let before = gate.status()?.shed;
-    let load = Load::patient(Arrivals::steady(500.0, HANG), lab.cpu_query(ms(20)));
+    let load = Load::patient(Arrivals::steady(PER_SECOND, HANG), lab.cpu_query(ms(20)));
     let storm = load.start(&lab.clients, destination);
     gate.wait_until("the gate sheds", |status| status.overloaded && status.shed >= before + 100)?;
     Ok(storm)
+}
+
+/// Repeats `check`, which must pass each time, until the gate has shed from its start to its end.
+/// A storm that is held up for a moment ends the overload, and then has to begin it anew.
+pub fn during_overload(gate: &Gate, mut check: impl FnMut() -> Result<()>) -> Result<()> {
+    wait::until("a check falls within an overload", || {
+        let before = gate.wait_until("the gate sheds", |status| status.overloaded)?.shed;
+        check()?;
+        let after = gate.status()?;
+        Ok(after.overloaded && after.shed > before)
+    })
 }
 
 /// Storms the gate, and checks that every client was answered or told why not.

@@ -80,7 +80,7 @@ fn a_statement_yields_until_it_ends_and_nothing_else_does() -> Result<()> {
     local.yields()?;
     wait::until("only they yield", || Ok(lab.lowered_tasks()? == [report.pid, local.pid].into()))?;
     gate.wait_until("status tells", |it| it.yielding == 2 && it.summary.contains("yield"))?;
-    assert!(gate.metrics()?.sum("dbweir_yielding")? >= 2.0);
+    wait::until("the metrics tell", || Ok(gate.metrics()?.sum("dbweir_yielding")? >= 2.0))?;
 
     report.session.cancel()?;
     assert!(report.session.reply().is_err());

@@ -53,9 +53,10 @@ fn a_plan_flip_is_blamed_on_its_shape_even_after_a_crash() -> Result<()> {
 
     lab.ask(DROP_INDEX)?;
     assert_cause(&gate, &present_episode(&gate)?, "shape", "orders")?;
-    let summary = gate.status()?.summary;
-    assert!(summary.contains("not helping") && summary.contains("refuse=statements"), "{summary}");
-    assert_eq!(unhelped(&gate)?, 1.0);
+    gate.wait_until("the gate owns up", |it| {
+        it.summary.contains("not helping") && it.summary.contains("refuse=statements")
+    })?;
+    wait::until("the metrics say so too", || Ok(unhelped(&gate)? == 1.0))?;
 
     history(&gate)?;
     drop(shop);
@@ -76,11 +77,15 @@ fn a_flood_is_blamed_on_its_application_while_observing() -> Result<()> {
     // The same user, address and shape as the shop's own pages.
     let flood = crawlers.each_ref().map(|pool| offer(pool, page(&lab), 500.0));
     assert_cause(&gate, &present_episode(&gate)?, "application", "crawler")?;
-    let status = gate.command("status")?.run()?;
-    println!("{status}");
-    let fate = |name: &str| status.lines().find(|line| line.contains(name)).unwrap_or_default();
-    assert!(status.contains("not helping") && status.contains("mode=enforce"));
-    assert!(fate("\"crawler\"").contains("refused first") && fate("\"web\"").contains("spared"));
+    // The forecast covers the whole overload, at whose start the shop had most of the CPU.
+    wait::until("the status tells whom enforcing would refuse", || {
+        let status = gate.command("status")?.run()?;
+        let fate = |name: &str| status.lines().find(|line| line.contains(name)).unwrap_or_default();
+        Ok(status.contains("not helping")
+            && status.contains("mode=enforce")
+            && fate("\"crawler\"").contains("refused first")
+            && fate("\"web\"").contains("spared"))
+    })?;
 
     drop(flood);
     wait::until("the episode ends in the log", || Ok(log_entries(&gate) > 0))?;
