@@ -9,11 +9,7 @@ import org.postgresql.util.DriverInfo;
 public class WithHikari {
     public static void main(String[] arguments) throws Exception {
         var server = new PGSimpleDataSource();
-        server.setServerNames(new String[] {System.getenv("PGHOST")});
-        server.setPortNumbers(new int[] {Integer.parseInt(System.getenv("PGPORT"))});
-        server.setDatabaseName(System.getenv("PGDATABASE"));
-        server.setUser(System.getenv("PGUSER"));
-        server.setPassword(System.getenv("PGPASSWORD"));
+        server.setUrl(System.getenv("JDBC_URL"));
         server.setSslMode(System.getenv("PGSSLMODE"));
         server.setSslRootCert(System.getenv("PGSSLROOTCERT"));
 

@@ -11,21 +11,10 @@ import tempfile
 import pymysql
 from pymysql.constants import CLIENT, COMMAND
 
+from mysql_login import connect
+
 # One row of `0`, for enough CPU time that the request is worth parking.
 WORK = os.environ["WORK"]
-
-
-def connect():
-    return pymysql.connect(
-        host=os.environ["SERVER"],
-        user="lab",
-        password=os.environ["MYSQL_PWD"],
-        database="lab",
-        autocommit=True,
-        local_infile=True,
-        client_flag=CLIENT.MULTI_STATEMENTS,
-        ssl={"check_hostname": False} if "TLS" in os.environ else None,
-    )
 
 
 def rows(sql):
@@ -87,12 +76,12 @@ def errors(_):
         raise AssertionError("the null was accepted")
 
 
+connection = connect("TLS" in os.environ, local_infile=True, client_flag=CLIENT.MULTI_STATEMENTS)
 if len(sys.argv) == 1:
-    connect().close()
+    connection.close()
     sys.exit()
 
 dialogue = globals()[sys.argv[1]]
-connection = connect()
 cursor = connection.cursor()
 rows("CREATE TEMPORARY TABLE numbers (n int NOT NULL)")
 for turn in range(10**6):

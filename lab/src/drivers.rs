@@ -9,9 +9,15 @@ use std::{path::Path, process::Command};
 pub use programs::PYTHON;
 use programs::{jar, npm_prefix};
 
-use crate::{Lab, wire::Destination};
+use crate::{
+    Lab,
+    postgres::{DATABASE, PASSWORD, SUPERUSER},
+    wire::Destination,
+};
 
 const JARS: [&str; 4] = ["postgresql", "HikariCP", "slf4j-api", "slf4j-nop"];
+/// Java's second compiler would take the clients' CPU in the middle of a measurement.
+const ONE_COMPILER: &str = "-XX:TieredStopAtLevel=1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Driver {
@@ -25,8 +31,7 @@ pub enum Driver {
 }
 
 impl Driver {
-    /// Of PostgreSQL.
-    pub const ALL: [Self; 5] =
+    pub const OF_POSTGRES: [Self; 5] =
         [Self::Psql, Self::Psycopg, Self::Asyncpg, Self::Jdbc, Self::NodePostgres];
 
     /// The ways in which its program gets a connection.
@@ -35,69 +40,58 @@ impl Driver {
     }
 
     pub fn command(self, lab: &Lab) -> Command {
-        let (interpreter, program) = match self {
-            Self::Psql => ("sh", "psql.sh"),
-            Self::Psycopg => (PYTHON, "with_psycopg.py"),
-            Self::Asyncpg => (PYTHON, "with_asyncpg.py"),
-            Self::Jdbc => ("java", "WithHikari.java"),
-            Self::NodePostgres => ("node", "with_pg.js"),
-            Self::Pymysql => return pymysql(lab, "SELECT 0"),
-        };
-        program_on(lab, &[interpreter], program)
+        match self {
+            Self::Psql => program_on(lab, &["sh"], "psql.sh"),
+            Self::Psycopg => python(lab, "with_psycopg.py"),
+            Self::Asyncpg => python(lab, "with_asyncpg.py"),
+            Self::Jdbc => program_on(lab, &["java"], "WithHikari.java"),
+            Self::NodePostgres => program_on(lab, &["node"], "with_pg.js"),
+            Self::Pymysql => pymysql(lab, "SELECT 0"),
+        }
     }
 
     /// Its program in `lab/drivers/play`, which plays a plan of requests through its pool.
     pub(crate) fn player(self, lab: &Lab) -> Option<Command> {
-        let (interpreter, program): (&[_], _) = match self {
+        Some(match self {
             Self::Psql => return None,
-            Self::Psycopg => (&[PYTHON, "-B"], "play/with_psycopg.py"),
-            Self::Asyncpg => (&[PYTHON, "-B"], "play/with_asyncpg.py"),
-            // The second compiler would take the clients' CPU in the middle of a measurement.
-            Self::Jdbc => (&["java", "-XX:TieredStopAtLevel=1"], "play/WithHikari.java"),
-            Self::NodePostgres => (&["node"], "play/with_pg.js"),
-            Self::Pymysql => (&[PYTHON, "-B"], "play/with_pymysql.py"),
-        };
-        Some(program_on(lab, interpreter, program))
+            Self::Psycopg => python(lab, "play/with_psycopg.py"),
+            Self::Asyncpg => python(lab, "play/with_asyncpg.py"),
+            Self::Jdbc => program_on(lab, &["java", ONE_COMPILER], "play/WithHikari.java"),
+            Self::NodePostgres => program_on(lab, &["node"], "play/with_pg.js"),
+            Self::Pymysql => python(lab, "play/with_pymysql.py"),
+        })
     }
 }
 
-fn program_on(lab: &Lab, interpreter: &[&str], program: &str) -> Command {
-    let mut command = lab.client_program(interpreter[0]);
-    command
-        .args(&interpreter[1..])
-        .arg(crate_dir().join("drivers").join(program))
-        .env("HOME", lab.dir())
-        .env("MYSQL_PWD", mysql_password(lab))
-        .env("PGCLIENTENCODING", "UTF8")
-        .env("CLASSPATH", JARS.map(|name| jar(name).display().to_string()).join(":"))
-        .env("NODE_PATH", npm_prefix().join("node_modules"));
-    command
-}
-
-/// One of the Python programs for other servers. `SERVER` holds the address to reach.
+/// It writes no bytecode into the checkout.
 pub fn python(lab: &Lab, program: &str) -> Command {
-    let mut command = lab.client_program(PYTHON);
-    command
-        .arg(crate_dir().join("drivers").join(program))
-        .env("SERVER", lab.address.ip().to_string());
-    command
+    program_on(lab, &[PYTHON, "-B"], program)
 }
 
 /// PyMySQL, set to reach the lab's MariaDB. `work` is a query that its dialogues build on.
 pub fn pymysql(lab: &Lab, work: &str) -> Command {
     let mut command = python(lab, "with_pymysql.py");
-    command.env("MYSQL_PWD", mysql_password(lab)).env("WORK", work);
-    command.envs(lab.database.tls().map(|version| ("TLS", version.name())));
+    command.env("WORK", work).envs(lab.database.tls().map(|version| ("TLS", version.name())));
     command
 }
 
-fn mysql_password(lab: &Lab) -> String {
-    match lab.destination() {
-        Destination::Mysql(target) => target.password,
-        _ => String::new(),
+/// Each driver is told the way to the server in variables of its own.
+fn program_on(lab: &Lab, interpreter: &[&str], program: &str) -> Command {
+    let drivers = Path::new(env!("CARGO_MANIFEST_DIR")).join("drivers");
+    let login = format!("user={SUPERUSER}&password={PASSWORD}");
+    let mut command = lab.client_program(interpreter[0]);
+    command
+        .args(&interpreter[1..])
+        .arg(drivers.join(program))
+        .env("HOME", lab.dir())
+        .env("SERVER", lab.address.ip().to_string())
+        .env("JDBC_URL", format!("jdbc:postgresql://{}/{DATABASE}?{login}", lab.address))
+        .env("PGCLIENTENCODING", "UTF8")
+        .env("CLASSPATH", JARS.map(|name| jar(name).display().to_string()).join(":"))
+        .env("NODE_PATH", npm_prefix().join("node_modules"))
+        .env("PYTHONPATH", drivers);
+    if let Destination::Mysql(target) = lab.destination() {
+        command.env("MYSQL_PWD", target.password);
     }
-}
-
-fn crate_dir() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
+    command
 }

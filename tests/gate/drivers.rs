@@ -50,7 +50,8 @@ fn each_shows_the_refusal_and_its_pool_recovers() -> Result<()> {
     let lab = Lab::encrypted(Version::Tls13)?;
     let gate = lab.gate()?;
     let start = |driver: Driver| Application::start(&lab, driver, &mut driver.command(&lab));
-    let mut applications = Driver::ALL.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+    let mut applications =
+        Driver::OF_POSTGRES.into_iter().map(start).collect::<Result<Vec<_>>>()?;
     applications.iter_mut().try_for_each(Application::wait_until_served)?;
 
     let storm = plaintext_storm(&lab, &gate)?;

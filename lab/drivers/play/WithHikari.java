@@ -57,11 +57,7 @@ public class WithHikari {
 
     static HikariDataSource fill(int size, boolean tls, String warmUp) throws SQLException {
         var server = new PGSimpleDataSource();
-        server.setServerNames(new String[] {System.getenv("PGHOST")});
-        server.setPortNumbers(new int[] {Integer.parseInt(System.getenv("PGPORT"))});
-        server.setDatabaseName(System.getenv("PGDATABASE"));
-        server.setUser(System.getenv("PGUSER"));
-        server.setPassword(System.getenv("PGPASSWORD"));
+        server.setUrl(System.getenv("JDBC_URL"));
         server.setSslMode(tls ? "require" : "disable");
         var pool = new HikariDataSource();
         pool.setDataSource(server);

@@ -1,23 +1,12 @@
 """PyMySQL has no pool of its own, so a stack of connections stands in for one."""
 
-import os
 import queue
 import time
 
 import pymysql
 
+from mysql_login import connect
 from plans import plans
-
-
-def connect(plan):
-    return pymysql.connect(
-        host=os.environ["PGHOST"],
-        user="lab",
-        password=os.environ["MYSQL_PWD"],
-        database="lab",
-        autocommit=True,
-        ssl={"check_hostname": False} if plan.sslmode == "require" else None,
-    )
 
 
 def client(plan, pool, at, requests):
@@ -44,7 +33,8 @@ def client(plan, pool, at, requests):
 
 
 for plan in plans():
-    pool, connections = queue.LifoQueue(), [connect(plan) for _ in range(plan.size)]
+    pool = queue.LifoQueue()
+    connections = [connect(plan.sslmode == "require") for _ in range(plan.size)]
     for connection in connections:
         pool.put(connection)
     plan.play_on_threads(plan.size, client, pool)
