@@ -145,6 +145,11 @@ impl Lab {
         self.gate_with(&GateOptions::default())
     }
 
+    /// `settings` are lines of TOML for the end of its `[[gate]]` table.
+    pub fn gate_with_settings(&self, settings: &str) -> Result<Gate> {
+        self.gate_with(&GateOptions { settings: settings.into(), ..GateOptions::default() })
+    }
+
     pub fn gate_with(&self, options: &GateOptions) -> Result<Gate> {
         Gate::start(self, options)
     }

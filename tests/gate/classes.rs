@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use lab::{
     Lab,
     client::{RunningLoad, Summary},
-    gate::{Gate, GateOptions},
+    gate::Gate,
     hosts::Guest,
     process::Run,
 };
@@ -18,10 +18,6 @@ use crate::support::{burst, fatal_refusal};
 
 /// How many clients a guest sends at once.
 const FEW: usize = 8;
-
-fn gate_with_classes(lab: &Lab, classes: &[String]) -> Result<Gate> {
-    lab.gate_with(&GateOptions { settings: classes.concat(), ..GateOptions::default() })
-}
 
 fn few_clients(lab: &mut Lab, guest: &mut Guest) -> RunningLoad {
     lab.as_guest(guest, |lab| burst(lab, FEW, "SELECT 1".into()))

@@ -7,7 +7,7 @@ use lab::{
     Lab,
     client::{Arrivals, Connections, Load, RequestKind, Requests},
     disk::{Pages, SMALL_CACHE},
-    gate::{Gate, GateOptions},
+    gate::Gate,
     process::Run,
     wait::{self, HANG},
 };
@@ -30,7 +30,7 @@ fn slow_lab() -> Result<(Lab, Sender<()>)> {
 }
 
 fn refusing(lab: &Lab) -> Result<Gate> {
-    lab.gate_with(&GateOptions { settings: "refuse = \"statements\"".into(), ..Default::default() })
+    lab.gate_with_settings("refuse = \"statements\"")
 }
 
 fn disk_episode(gate: &Gate) -> Result<Value> {

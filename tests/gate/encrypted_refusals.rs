@@ -136,7 +136,7 @@ fn a_flood_of_handshakes_gets_resets_while_grants_go_on() -> Result<()> {
     let lab = Lab::encrypted(Version::Tls13)?;
     // An RSA signature takes as long as several whole handshakes with the throw-away key.
     let settings = real_certificate(&lab)?;
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings(&settings)?;
     let flood = storm(&lab, &gate)?;
     gate.wait_until("handshakes run out", |status| status.shed_by_reset >= 50)?;
     let before = flood.so_far().total().answered;

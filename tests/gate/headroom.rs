@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use lab::{
     Lab,
     client::{Arrivals, Load, RunningLoad, Session},
-    gate::{Gate, GateOptions},
+    gate::Gate,
     hosts::Guest,
     process::Run,
     services::Kind,
@@ -161,8 +161,7 @@ fn a_lone_client_pools_that_just_fit_and_a_rolling_deploy_are_all_admitted() -> 
 fn an_observing_gate_refuses_nobody_and_says_that_it_is_not_helping() -> Result<()> {
     let mut lab = small(Lab::start()?)?;
     let mut hog = lab.guest()?;
-    let settings = "mode = \"observe\"".into();
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings("mode = \"observe\"")?;
     let _visits = visit(&lab)?;
     let _leak = leak(&mut lab, &mut hog, "SELECT pg_sleep(600)");
     assert_eq!(present_episode(&gate)?["commands"][0], "dbweir set mode=enforce");

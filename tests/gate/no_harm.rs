@@ -60,7 +60,7 @@ fn a_convoy_is_parked_and_a_ping_beside_it_is_not() -> Result<()> {
     pgbench::initialize(&lab, 1)?;
     let mut monitor = lab.guest()?;
     let settings = monitor.class("monitor", "");
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings(&settings)?;
     let pings = lab.as_guest(&mut monitor, |lab| Pool::looping(lab, 1, lab.cpu_query(ms(1))))?;
     let mut tpcb = lab.tool("pgbench");
     let _tpcb = Process::start(tpcb.args(["--client=64", "--time=600"]), lab.dir())?;

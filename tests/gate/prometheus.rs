@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use lab::{
     Lab,
-    gate::{GateOptions, METRICS},
+    gate::METRICS,
     hosts::class,
     process::{Process, Run},
     wait,
@@ -86,7 +86,7 @@ fn a_storm_fills_the_dashboard_and_starts_the_alert() -> Result<()> {
     let mut prometheus = Prometheus::start(&lab)?;
     // Without an elastic class there is no elastic share to show.
     let settings = class("batch", "from = [\"192.0.2.1\"]\nelastic = true");
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings(&settings)?;
     prometheus.wait_for("dbweir_attached == 1")?;
 
     let storm = storm(&lab, &gate)?;

@@ -10,7 +10,7 @@ use anyhow::Result;
 use lab::{
     Lab,
     client::Session,
-    gate::{Gate, GateOptions},
+    gate::Gate,
     wire::postgres::{Request, Target},
 };
 
@@ -35,7 +35,7 @@ const POOL: usize = 16;
 
 fn refusing(lab: &Lab, classes: &str) -> Result<Gate> {
     lab.ask(SCHEMA)?;
-    lab.gate_with(&GateOptions { settings: format!("{SETTING}\n{classes}"), ..Default::default() })
+    lab.gate_with_settings(&format!("{SETTING}\n{classes}"))
 }
 
 fn sessions(lab: &Lab, target: &Target, count: usize) -> Result<Vec<Session>> {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use lab::{
     Lab,
     client::{Arrivals, Load, Pool, Session, Step},
-    gate::{Gate, GateOptions, gate_table},
+    gate::{Gate, gate_table},
     postgres::PORT,
     process::{Process, Run, Signal},
     services::Kind,
@@ -198,8 +198,7 @@ fn mariadbs_threads_yield_over_tcp_and_on_its_socket() -> Result<()> {
 fn a_less_important_class_yields_from_the_moment_of_a_reload() -> Result<()> {
     let mut lab = Lab::start()?;
     let mut batch = lab.guest()?;
-    let settings = "mode = \"enforce\"".into();
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings("mode = \"enforce\"")?;
     let _batch = lab.as_guest(&mut batch, |lab| Pool::looping(lab, 4, lab.cpu_query(ms(1))))?;
     let _lookups = lookups(&lab)?;
     gate.wait_until("the CPU is full", |status| status.stretch > 2.0 && status.yielding == 0)?;

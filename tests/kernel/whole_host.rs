@@ -5,7 +5,6 @@ use std::{fs, os::unix::process::ExitStatusExt};
 use anyhow::Result;
 use lab::{
     Lab,
-    gate::GateOptions,
     process::{Run, Signal},
     wait,
 };
@@ -25,7 +24,7 @@ fn the_cpu_controller_is_on_only_while_a_quota_needs_it() -> Result<()> {
     let backup = lab.cgroup().child("jobs").child("backup").make()?;
     let bystander = lab.cgroup().child("web").child("app").make()?;
     let settings = format!("mode = \"observe\"\n{}", backup.class("backup", "elastic = true"));
-    let mut gate = lab.gate_with(&GateOptions { settings, ..Default::default() })?;
+    let mut gate = lab.gate_with_settings(&settings)?;
     let is_limited = || Ok(backup.quota().is_ok_and(|quota| quota.is_some()));
     assert!(!has_cpu_controller()?);
 

@@ -10,7 +10,6 @@ use lab::{
     wait,
 };
 
-use super::gate_with_classes;
 use crate::support::ms;
 
 const ELASTIC: &str = "elastic = true";
@@ -28,7 +27,7 @@ fn cgroup(lab: &Lab, name: &str, quota: Option<Quota>) -> Result<Cgroup> {
 fn elastic_gate(lab: &Lab, cgroups: &[&Cgroup]) -> Result<Gate> {
     let classes = (cgroups.iter().enumerate())
         .map(|(number, cgroup)| cgroup.class(&format!("background-{number}"), ELASTIC));
-    gate_with_classes(lab, &Vec::from_iter(classes))
+    lab.gate_with_settings(&String::from_iter(classes))
 }
 
 fn wait_for_quota(cgroup: &Cgroup, what: &str, holds: impl Fn(f64) -> bool) -> Result<()> {
@@ -156,7 +155,7 @@ fn after_a_crash_the_gates_own_quota_is_not_taken_for_the_operators() -> Result<
 fn elastic_requests_are_parked_even_with_slots_free() -> Result<()> {
     let mut lab = Lab::start()?;
     let mut backfill = lab.guest()?;
-    let gate = gate_with_classes(&lab, &[backfill.class("backfill", ELASTIC)])?;
+    let gate = lab.gate_with_settings(&backfill.class("backfill", ELASTIC))?;
     let pool = lab.as_guest(&mut backfill, |lab| Pool::looping(lab, 1, lab.cpu_query(ms(10))))?;
     let mut foreground = lab.connect()?;
     wait::until("elastic requests have been parked", || {

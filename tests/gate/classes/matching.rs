@@ -9,7 +9,7 @@ use lab::{
     wait,
 };
 
-use super::{class_metric, gate_with_classes, psql};
+use super::{class_metric, psql};
 
 /// Connects once, and checks that the status and the metrics count it under `expected` alone.
 fn is_in_class(lab: &mut Lab, gate: &Gate, guest: &mut Guest, expected: &str) -> Result<()> {
@@ -29,7 +29,7 @@ fn is_in_class(lab: &mut Lab, gate: &Gate, guest: &mut Guest, expected: &str) ->
 fn the_status_lists_the_classes_and_then_the_default() -> Result<()> {
     let mut lab = Lab::start()?;
     let ops = lab.guest()?.class("ops", "priority = 0\nwait = \"bypass\"");
-    let status = gate_with_classes(&lab, &[ops])?.status()?;
+    let status = lab.gate_with_settings(&ops)?.status()?;
     let classes = status.classes.iter().map(|it| (&*it.name, it.priority, &*it.wait, it.elastic));
     let expected = [("ops", 0, "bypass", false), ("default", 50, "bounded", false)];
     assert_eq!(Vec::from_iter(classes), expected);
@@ -49,7 +49,7 @@ fn the_first_class_with_the_address_wins() -> Result<()> {
         class("network", r#"from = ["192.0.2.4/31", "2001:db8::4/127"]"#),
         guests[2].class("longer-but-later", ""),
     ];
-    let gate = gate_with_classes(&lab, &classes)?;
+    let gate = lab.gate_with_settings(&classes.concat())?;
     for (family, exact) in [(Family::V4, "four"), (Family::V6, "six")] {
         lab.use_family(family);
         for (guest, expected) in guests.iter_mut().zip(["default", exact, "network", "default"]) {
@@ -65,7 +65,7 @@ fn told_apart_by_cgroup(guest: fn(&mut Lab) -> Result<Guest>) -> Result<()> {
     let [web, reports, late] = ["web", "reports", "late"].map(|name| lab.cgroup().child(name));
     let (web, reports) = (web.make()?, reports.make()?);
     let classes = [web.class("web", ""), reports.class("reports", ""), late.class("late", "")];
-    let gate = gate_with_classes(&lab, &classes)?;
+    let gate = lab.gate_with_settings(&classes.concat())?;
 
     let descendant = reports.child("nightly/worker").make()?;
     let stranger = lab.cgroup().child("web-too").make()?;
@@ -111,7 +111,7 @@ fn the_first_class_wins_whether_by_address_or_by_cgroup() -> Result<()> {
         inner.class("inner", ""),
         late.class("late", ""),
     ];
-    let gate = gate_with_classes(&lab, &classes)?;
+    let gate = lab.gate_with_settings(&classes.concat())?;
     is_in_class(&mut lab, &gate, &mut early, "early")?;
     is_in_class(&mut lab, &gate, &mut late, "outer")
 }

@@ -9,7 +9,7 @@ use lab::{
     gate::GateOptions,
 };
 
-use super::{FEW, assert_some_refused, class_metric, few_clients, gate_with_classes};
+use super::{FEW, assert_some_refused, class_metric, few_clients};
 use crate::support::{
     assert_all_answered, burst, busy_pool, keeps_parking, ms, one_slot_and, pacing, storm,
 };
@@ -22,7 +22,7 @@ fn in_a_storm_the_bounded_are_shed_the_patient_wait_and_bypass_passes() -> Resul
     // Less important than the storm, so that only their way of waiting can save them.
     let classes = (guests.iter().zip(ways))
         .map(|(guest, way)| guest.class(way, &format!("priority = 100\nwait = \"{way}\"")));
-    let gate = gate_with_classes(&lab, &Vec::from_iter(classes))?;
+    let gate = lab.gate_with_settings(&String::from_iter(classes))?;
     let storm = storm(&lab, &gate)?;
     let [bounded, patient, bypass] = guests.each_mut().map(|guest| few_clients(&mut lab, guest));
     gate.wait_until("some are shed", |it| it.class("bounded").is_ok_and(|it| it.shed > 0))?;
@@ -81,7 +81,7 @@ fn the_least_important_is_shed_most_and_the_most_important_never() -> Result<()>
     let mut guests = [lab.guest()?, lab.guest()?, lab.guest()?];
     let classes = (guests.iter().zip(plan))
         .map(|(guest, (name, priority, _))| guest.class(name, &format!("priority = {priority}")));
-    let gate = gate_with_classes(&lab, &Vec::from_iter(classes))?;
+    let gate = lab.gate_with_settings(&String::from_iter(classes))?;
     let loads = Vec::from_iter(guests.iter_mut().zip(plan).map(|(guest, (_, _, per_second))| {
         let load = Load::patient(Arrivals::steady(per_second, SPAN), lab.cpu_query(ms(20)));
         // The most important never has reason to give up.

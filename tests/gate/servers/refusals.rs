@@ -3,14 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use lab::{
-    Lab,
-    client::RESET,
-    drivers,
-    gate::{Gate, GateOptions},
-    process::Run,
-    services::Kind,
-};
+use lab::{Lab, client::RESET, drivers, gate::Gate, process::Run, services::Kind};
 
 use super::UNKNOWN;
 use crate::support::{REFUSAL, complaint, weather_with_refusal};
@@ -88,8 +81,7 @@ fn an_unknown_server_gets_a_reset() -> Result<()> {
 #[test]
 fn a_protocol_that_is_set_is_not_detected() -> Result<()> {
     let lab = Lab::serving(&[Kind::Tcp], None)?;
-    let settings = "protocol = \"http\"".into();
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings("protocol = \"http\"")?;
     assert_eq!(gate.status()?.protocol, "http");
     assert!(!gate.daemon.log().contains(UNKNOWN));
     Ok(())

@@ -4,7 +4,6 @@ use anyhow::Result;
 use lab::{
     Lab,
     client::{Arrivals, Connections, Conversation, Pool, RequestKind, Requests, Step},
-    gate::GateOptions,
     hosts::class,
     process::Run,
     services::Kind,
@@ -31,8 +30,7 @@ fn why_and_top_name_one_shape_for_text_and_prepared_statements_under_tls() -> Re
     });
     let _loads = loads.into_iter().collect::<Result<Vec<_>>>()?;
     // The daemon comes in the middle of the incident.
-    let settings = "mode = \"observe\"".into();
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings("mode = \"observe\"")?;
 
     let why = || gate.command("why")?.arg("--json").run();
     let cause = wait::until_some("an episode has a cause", || {
@@ -61,7 +59,7 @@ fn classes_follow_the_user_and_the_schema_and_a_reused_thread_forgets_its_class(
     lab.ask("CREATE DATABASE archive")?;
     // Each request of an elastic class is parked, which shows the class.
     let settings = class("batch", "users = ['batch']\ndatabases = ['archive']\nelastic = true");
-    let gate = lab.gate_with(&GateOptions { settings, ..GateOptions::default() })?;
+    let gate = lab.gate_with_settings(&settings)?;
     let open = |destination| Conversation::open(&lab.clients, destination);
     let wait_until_elastic = |is_elastic: bool, session: &mut Conversation| {
         wait::until(&format!("whether it is elastic is {is_elastic}"), || {
