@@ -27,7 +27,7 @@ use crate::{
     bpf::BpfObject,
     footprint::Footprint,
     gate::{Gate, GateOptions, Status},
-    process::{Run, Signal},
+    process::Signal,
     wait,
     wire::tls::Version,
 };
@@ -144,7 +144,7 @@ impl Soak {
         self.rounds += 1;
         self.rng.shuffle(&mut faults);
         // Whatever limits the faults will choose, each round has requests parked.
-        self.gate.command("set")?.arg("limit=4").run()?;
+        self.gate.set("limit=4")?;
         let before = self.status()?.parked_requests;
         self.hope_for(TO_SHED, |status| status.parked_requests >= before + LEAST_PARKED_REQUESTS)?;
         let first = self.rng.usize(..=faults.len() / 2);
@@ -205,8 +205,7 @@ impl Soak {
     /// Ends the daemon, and takes over its counts.
     fn retire_daemon(&mut self, signal: Signal) -> Result<()> {
         let (status, objects) = (self.status()?, self.gate.footprint()?.objects);
-        self.gate.daemon.signal(signal)?;
-        let end = self.gate.daemon.wait()?;
+        let end = self.gate.daemon.end(signal)?;
         ensure!(end.success() || signal == Signal::SIGKILL, "the daemon stopped badly: {end}");
         self.report.parked_requests += status.parked_requests;
         self.report.parked_connections += status.parked_connections;

@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use programs::binary;
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::{
     Lab,
@@ -252,6 +253,24 @@ impl Gate {
         let mut command = self.observer.command(binary()?);
         command.args([subcommand, "--control-socket"]).arg(&self.control_socket);
         Ok(command)
+    }
+
+    /// Runs `dbweir set` with these words, which are split at spaces, and returns what it says.
+    pub fn set(&self, words: &str) -> Result<String> {
+        self.command("set")?.args(words.split(' ')).run()
+    }
+
+    /// What `dbweir why --json` prints.
+    pub fn why(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.command("why")?.arg("--json").run()?)?)
+    }
+
+    /// Returns the newest episode, once it is one in which `resource` has run out.
+    pub fn wait_for_episode(&self, resource: &str) -> Result<Value> {
+        wait::until_some(&format!("an episode is about {resource}"), || {
+            let episode = self.why()?["episodes"][0].clone();
+            Ok((episode["resource"] == resource).then_some(episode))
+        })
     }
 
     /// Of a daemon with one gate.

@@ -61,6 +61,12 @@ impl Process {
         wait::until_some(&format!("`{}` ends", self.line), || Ok(self.child.try_wait()?))
     }
 
+    /// Sends a signal that ends the program, and waits for that.
+    pub fn end(&mut self, signal: Signal) -> Result<ExitStatus> {
+        self.signal(signal)?;
+        self.wait()
+    }
+
     /// Waits for the end, which must be a success, and returns the log.
     pub fn finish(&mut self) -> Result<String> {
         let status = self.wait()?;

@@ -102,8 +102,7 @@ impl Service {
 
     /// Kills it, since it would first work off a whole storm's backlog, and starts it again.
     pub(crate) fn restart(&mut self) -> Result<()> {
-        self.process.signal(Signal::SIGKILL)?;
-        self.process.wait()?;
+        self.process.end(Signal::SIGKILL)?;
         self.process = launch(self.kind, &mut self.command, &self.lab_dir)?;
         Ok(())
     }

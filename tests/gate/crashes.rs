@@ -177,8 +177,7 @@ fn a_new_daemon_follows_a_killed_one() -> Result<()> {
     let lab = Lab::start()?;
     let mut killed = pacing_gate(&lab)?;
     let pool = busy_pool(&lab, &killed)?;
-    killed.daemon.signal(Signal::SIGKILL)?;
-    killed.daemon.wait()?;
+    killed.daemon.end(Signal::SIGKILL)?;
     // The old control socket is still there, and the pool's connections are older than this gate.
     pacing_gate(&lab)?
         .wait_until("requests are parked again", |status| status.parked_requests >= 50)?;

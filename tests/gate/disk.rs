@@ -11,7 +11,6 @@ use lab::{
     process::Run,
     wait::{self, HANG},
 };
-use serde_json::Value;
 
 use crate::support::{assert_all_answered, fatal_refusal, ms};
 
@@ -33,13 +32,6 @@ fn refusing(lab: &Lab) -> Result<Gate> {
     lab.gate_with_settings("refuse = \"statements\"")
 }
 
-fn disk_episode(gate: &Gate) -> Result<Value> {
-    wait::until_some("the disk has run out", || {
-        let why: Value = serde_json::from_str(&gate.command("why")?.arg("--json").run()?)?;
-        Ok(Some(why["episodes"][0].clone()).filter(|episode| episode["resource"] == "disk"))
-    })
-}
-
 #[test]
 fn a_storm_on_a_slow_disk_is_shed() -> Result<()> {
     let (lab, _evicted) = slow_lab()?;
@@ -47,7 +39,7 @@ fn a_storm_on_a_slow_disk_is_shed() -> Result<()> {
     let load = Load::patient(Arrivals::steady(QUERIES_PER_SECOND, HANG), Pages::query(PAGES));
     let storm = Load { patience: Some(ms(1000)), ..load }.start(&lab.clients, lab.target());
     gate.wait_until("the gate sheds", |status| status.overloaded && status.shed >= 50)?;
-    disk_episode(&gate)?;
+    gate.wait_for_episode("disk")?;
     let before = storm.so_far().total().answered;
     wait::until("more are answered", || Ok(storm.so_far().total().answered >= before + 10))?;
     wait::until("reads queue", || Ok(gate.metrics()?.sum("dbweir_disk_queue")? > 0.0))?;
@@ -67,7 +59,7 @@ fn a_statement_that_hogs_the_disk_is_blamed_and_alone_refused() -> Result<()> {
     let lookups = offer("lookup", lab.cpu_query(ms(1)), 100.0);
     let _hog = offer("hog", Pages::query(PAGES), QUERIES_PER_SECOND);
     gate.wait_until("many are refused", |status| status.statements.refused >= 100)?;
-    let cause = disk_episode(&gate)?["suspects"][0].clone();
+    let cause = gate.wait_for_episode("disk")?["suspects"][0].clone();
     println!("{}", gate.command("why")?.run()?);
     assert!(cause["measure"] == "disk_share" && cause.to_string().contains("pages"), "{cause:#}");
     // No new connection reads, so none is limited for the disk's sake.

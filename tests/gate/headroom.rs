@@ -14,7 +14,6 @@ use lab::{
         tls::Version,
     },
 };
-use serde_json::Value;
 
 use crate::support::{assert_all_answered, burst};
 
@@ -54,17 +53,6 @@ fn leak(lab: &mut Lab, from: &mut Guest, sleep: &str) -> RunningLoad {
     lab.as_guest(from, |lab| load.start(&lab.clients, lab.destination()))
 }
 
-fn why(gate: &Gate) -> Result<Value> {
-    Ok(serde_json::from_str(&gate.command("why")?.arg("--json").run()?)?)
-}
-
-fn present_episode(gate: &Gate) -> Result<Value> {
-    wait::until_some("the connections have run out", || {
-        let episode = why(gate)?["episodes"][0].clone();
-        Ok((episode["resource"] == "connections").then_some(episode))
-    })
-}
-
 fn visitors_get_in(mut lab: Lab, sleep: &str, refusal: &str) -> Result<()> {
     let mut hog = lab.guest()?;
     let address = lab.as_guest(&mut hog, Lab::client_address).to_string();
@@ -72,7 +60,7 @@ fn visitors_get_in(mut lab: Lab, sleep: &str, refusal: &str) -> Result<()> {
     gate.wait_until("the limit is known", |it| it.connections.limit.is_some())?;
     let visits = visit(&lab)?;
     let leak = leak(&mut lab, &mut hog, sleep);
-    let episode = present_episode(&gate)?;
+    let episode = gate.wait_for_episode("connections")?;
     let_in(&visits, 3)?;
 
     assert_eq!(episode["suspects"][0]["name"], address, "{episode:#}");
@@ -133,7 +121,7 @@ fn the_count_is_the_servers_own_and_follows_a_restart() -> Result<()> {
     wait::until("the new limit is known", || {
         Ok(gate.status().is_ok_and(|it| it.connections.limit == Some(45)))
     })?;
-    gate.command("set")?.arg("max_connections=20").run()?;
+    gate.set("max_connections=20")?;
     wait_for_count(&gate, 1, 20)
 }
 
@@ -164,7 +152,7 @@ fn an_observing_gate_refuses_nobody_and_says_that_it_is_not_helping() -> Result<
     let gate = lab.gate_with_settings("mode = \"observe\"")?;
     let _visits = visit(&lab)?;
     let _leak = leak(&mut lab, &mut hog, "SELECT pg_sleep(600)");
-    assert_eq!(present_episode(&gate)?["commands"][0], "dbweir set mode=enforce");
+    assert_eq!(gate.wait_for_episode("connections")?["commands"][0], "dbweir set mode=enforce");
     let status = gate.wait_until("it owns up", |it| it.summary.contains("no connections left"))?;
     assert_eq!((status.shed, status.connections.refused), (0, 0));
     let metrics = gate.metrics()?;
@@ -190,7 +178,7 @@ fn why_names_the_blocker_behind_a_lock_and_none_of_its_values() -> Result<()> {
     blocker.query("BEGIN; LOCK TABLE orders")?;
     blocker.query("UPDATE orders SET note = 'hush'")?;
     let gate = lab.gate()?;
-    let pileup = || anyhow::Ok(Some(why(&gate)?["pileups"][0].clone()).filter(|it| !it.is_null()));
+    let pileup = || anyhow::Ok(Some(gate.why()?["pileups"][0].clone()).filter(|it| !it.is_null()));
     assert_eq!(pileup()?, None);
 
     let _pool = burst(&lab, 5, "SELECT * FROM orders".into());
@@ -208,10 +196,10 @@ fn why_names_the_blocker_behind_a_lock_and_none_of_its_values() -> Result<()> {
 
     // The server keeps only its start, which ends within the string.
     blocker.query(&format!("DELETE FROM orders WHERE note = '{}'", "hush ".repeat(500)))?;
-    wait::until("its next statement is shown", || Ok(why(&gate)?.to_string().contains("DELETE")))?;
+    wait::until("its next statement is shown", || Ok(gate.why()?.to_string().contains("DELETE")))?;
     let _leak = leak(&mut lab, &mut hog, "SELECT * FROM orders");
-    assert_eq!(present_episode(&gate)?["pileup"]["blocker"]["pid"], pid);
-    assert!(!why(&gate)?.to_string().contains("hush"));
+    assert_eq!(gate.wait_for_episode("connections")?["pileup"]["blocker"]["pid"], pid);
+    assert!(!gate.why()?.to_string().contains("hush"));
     // The gate has left it alone.
     blocker.query("COMMIT")?;
     wait::until("the pile-up is gone", || Ok(pileup()?.is_none()))

@@ -18,7 +18,6 @@ use lab::{
     hosts::class,
     network::{Awkward, Family, Hook, damage},
     postgres::PORT,
-    process::Run,
     wait,
     wire::postgres::Request,
 };
@@ -99,7 +98,7 @@ fn works_in(network: Awkward) -> Result<()> {
     let lab = lab_in(network)?;
     let gate = pacing_gate(&lab)?;
     paces_a_pool(&lab, &gate, network)?;
-    gate.command("set")?.arg("limit=auto").run()?;
+    gate.set("limit=auto")?;
     let clients = weather_a_storm(&lab, &gate)?;
     let status = gate.wait_until_idle()?;
     assert_eq!((status.shed, status.breaker), (clients.refused(), None));
@@ -193,7 +192,7 @@ fn steps_aside_in(network: Awkward) -> Result<()> {
 
 /// Until it is seen to be an overload, all of the storm gets in. Later clients are answered in time.
 fn sheds_what_it_cannot_park(lab: &Lab, gate: &Gate) -> Result<()> {
-    gate.command("set")?.arg("limit=auto").run()?;
+    gate.set("limit=auto")?;
     let (arrivals, query) = (Arrivals::steady(200.0, wait::HANG), lab.cpu_query(ms(10)));
     let storm = Load { arrivals, query, deadline: ms(300), patience: Some(ms(300)) };
     let storm = storm.start(&lab.clients, lab.destination());

@@ -21,7 +21,7 @@ use lab::{
     gate::{Gate, gate_table},
     hosts::{Cgroup, class},
     postgres::PORT,
-    process::{Run, describe},
+    process::describe,
     services::plain::PlainServer,
 };
 
@@ -55,10 +55,6 @@ fn attached(lab: &Lab, config: &str) -> Result<Gate> {
     let gate = Gate::from_config(lab, config)?;
     gate.wait_until_attached()?;
     Ok(gate)
-}
-
-fn set(gate: &Gate, arguments: &[&str]) -> Result<()> {
-    gate.command("set")?.args(arguments).run().map(drop)
 }
 
 /// Checks that the command exits with 1, and that all of `words` are in what it says.

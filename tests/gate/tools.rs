@@ -99,8 +99,7 @@ fn ctrl_c_in_psql() -> Result<()> {
         let mut observer = lab.connect()?;
         let sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
         wait::until("the query runs", || Ok(!observer.query(sleeping)?.is_empty()))?;
-        psql.signal(Signal::SIGINT)?;
-        psql.wait()?;
+        psql.end(Signal::SIGINT)?;
         assert!(psql.log().contains("canceling statement due to user request"), "{}", psql.log());
         Ok(())
     })

@@ -238,7 +238,7 @@ fn weights_are_back_within_a_second_of_a_kill_a_freeze_or_a_stop() -> Result<()>
         gate = lab.gate()?;
     }
     report.yields()?;
-    gate.command("set")?.arg("mode=observe").run()?;
+    gate.set("mode=observe")?;
     all_is_restored_within_a_second(&lab)?;
     nothing_yields(&lab, &gate)
 }

@@ -28,13 +28,13 @@ fn the_cpu_controller_is_on_only_while_a_quota_needs_it() -> Result<()> {
     let is_limited = || Ok(backup.quota().is_ok_and(|quota| quota.is_some()));
     assert!(!has_cpu_controller()?);
 
-    gate.command("set")?.arg("mode=enforce").run()?;
+    gate.set("mode=enforce")?;
     wait::until("the quota is set", is_limited)?;
     assert!(!bystander.path().join("cpu.max").exists());
-    gate.command("set")?.arg("mode=observe").run()?;
+    gate.set("mode=observe")?;
     wait::until("observing turns the controller off", || Ok(!has_cpu_controller()?))?;
 
-    gate.command("set")?.arg("mode=enforce").run()?;
+    gate.set("mode=enforce")?;
     wait::until("the quota is set again", is_limited)?;
     fs::remove_dir(backup.path())?;
     wait::until("the job's end turns the controller off", || Ok(!has_cpu_controller()?))?;
@@ -44,8 +44,7 @@ fn the_cpu_controller_is_on_only_while_a_quota_needs_it() -> Result<()> {
     // Somebody else comes to rely on the controller, though not in `jobs`.
     let weight = lab.cgroup().child("web").path().join("cpu.weight");
     fs::write(&weight, "50")?;
-    gate.daemon.signal(Signal::SIGKILL)?;
-    gate.daemon.wait()?;
+    gate.daemon.end(Signal::SIGKILL)?;
     gate.command("restore")?.run()?;
     assert!(!backup.path().join("cpu.max").exists());
     assert_eq!(fs::read_to_string(weight)?, "50\n");

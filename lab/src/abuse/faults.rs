@@ -128,9 +128,9 @@ impl Soak {
             self.pick(&["drop_mode=jump", "drop_mode=both"]),
             self.pick(&["newest_first=true", "newest_first=false"]),
         ];
-        self.gate.command("set")?.args(settings).run()?;
+        self.gate.set(&settings.join(" "))?;
         ensure!(settings[0].ends_with(&self.status()?.mode), "`set` had no effect");
-        self.gate.command("set")?.arg("mode=enforce").run().map(drop)
+        self.gate.set("mode=enforce").map(drop)
     }
 
     /// In both directions, and of replays too. Resets are spared: TCP never repeats one, so a client
@@ -156,13 +156,13 @@ impl Soak {
     fn refuse_statements(&mut self) -> Result<()> {
         let shared = self.traffic.shared.clone();
         let before = shared.books().statements_refused;
-        self.gate.command("set")?.args(["refuse=statements", "limit=auto"]).run()?;
+        self.gate.set("refuse=statements limit=auto")?;
         wait::until("statements are refused", || {
             Ok(shared.books().statements_refused >= before + MIN_REFUSED)
         })?;
         let also = if self.rng.bool() { Fault::Freeze } else { Fault::PacketLoss };
         self.inflict(also)?;
-        self.gate.command("set")?.arg("refuse=connections").run()?;
+        self.gate.set("refuse=connections")?;
         wait::until("the probe is detached", || Ok(!self.status()?.statements.probing))
     }
 

@@ -40,11 +40,6 @@ fn wait_until_paced(cgroup: &Cgroup) -> Result<()> {
     wait_for_quota(cgroup, "is the gate's", |cpus| cpus <= 0.75)
 }
 
-fn end(gate: &mut Gate, signal: Signal) -> Result<()> {
-    gate.daemon.signal(signal)?;
-    gate.daemon.wait().map(drop)
-}
-
 #[test]
 fn the_quota_grows_on_an_idle_cpu_and_shrinks_on_a_busy_one() -> Result<()> {
     let lab = Lab::start()?;
@@ -82,7 +77,7 @@ fn an_operators_tighter_quota_is_never_loosened() -> Result<()> {
     tight.set_quota(tighter)?;
     stays_tight(tighter)?;
     wait_until_paced(&free)?;
-    end(&mut gate, Signal::SIGTERM)?;
+    gate.daemon.end(Signal::SIGTERM)?;
     assert_eq!(tight.quota()?, Some(tighter));
     Ok(())
 }
@@ -117,7 +112,7 @@ fn quotas_are_restored(
     let cgroups = [&cgroup(&lab, "free", None)?, &cgroup(&lab, "loose", Some(LOOSE))?];
     let mut gate = elastic_gate(&lab, &cgroups)?;
     cgroups.into_iter().try_for_each(wait_until_paced)?;
-    end(&mut gate, signal)?;
+    gate.daemon.end(signal)?;
     recover(&lab, &gate, &cgroups)?;
     assert_eq!([cgroups[0].quota()?, cgroups[1].quota()?], [None, Some(LOOSE)]);
     Ok(())
@@ -147,7 +142,7 @@ fn after_a_crash_the_gates_own_quota_is_not_taken_for_the_operators() -> Result<
     quotas_are_restored(Signal::SIGKILL, |lab, _, cgroups| {
         let mut gate = elastic_gate(lab, cgroups)?;
         cgroups.iter().copied().try_for_each(wait_until_paced)?;
-        end(&mut gate, Signal::SIGTERM)
+        gate.daemon.end(Signal::SIGTERM).map(drop)
     })
 }
 

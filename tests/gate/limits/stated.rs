@@ -8,7 +8,7 @@ use lab::{
     flood::{Flood, Sources},
     gate::{Gate, GateOptions, Status},
     hosts::class,
-    process::{Run, Signal},
+    process::Signal,
     wait::{self, HANG},
     wire::postgres::Request,
 };
@@ -60,7 +60,7 @@ impl Jam {
     /// Lets the line in, which would otherwise take its longest wait.
     fn clear(&mut self) -> Result<()> {
         assert_memory_is_bounded(&self.gate, 0)?;
-        self.gate.command("set")?.arg("mode=observe").run()?;
+        self.gate.set("mode=observe")?;
         self.gate.wait_until_idle()?;
         self.bystander.is_served()
     }

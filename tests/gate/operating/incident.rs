@@ -7,7 +7,7 @@ use lab::{
     Lab,
     client::{Arrivals, Connections, RequestKind, Requests, RunningLoad, Step},
     gate::Gate,
-    process::{Run, Signal},
+    process::Signal,
     wait::{self, HANG},
 };
 use serde_json::Value;
@@ -65,8 +65,7 @@ pub fn offer(pool: &Connections, kind: RequestKind, per_second: f64) -> RunningL
 
 /// The newest first.
 pub fn episodes(gate: &Gate) -> Result<Vec<Value>> {
-    let json: Value = serde_json::from_str(&gate.command("why")?.arg("--json").run()?)?;
-    Ok(serde_json::from_value(json["episodes"].clone())?)
+    Ok(serde_json::from_value(gate.why()?["episodes"].take())?)
 }
 
 pub fn present_episode(gate: &Gate) -> Result<Value> {
@@ -76,7 +75,6 @@ pub fn present_episode(gate: &Gate) -> Result<Value> {
 }
 
 pub fn crash_and_restart(lab: &Lab, mut gate: Gate, config: &str) -> Result<Gate> {
-    gate.daemon.signal(Signal::SIGKILL)?;
-    gate.daemon.wait()?;
+    gate.daemon.end(Signal::SIGKILL)?;
     attached(lab, config)
 }

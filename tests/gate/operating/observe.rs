@@ -7,7 +7,7 @@ use lab::{
     wait::{self, HANG},
 };
 
-use super::{attached, line_up, main_gate, nobody_was_lost, patient_gate, set};
+use super::{attached, line_up, main_gate, nobody_was_lost, patient_gate};
 use crate::support::{ms, weather_a_storm};
 
 #[test]
@@ -36,7 +36,7 @@ fn a_storm_is_counted_and_left_alone() -> Result<()> {
 fn enforcing_starts_on_command() -> Result<()> {
     let lab = Lab::start()?;
     let gate = attached(&lab, &main_gate("mode = \"observe\""))?;
-    set(&gate, &["mode=enforce"])?;
+    gate.set("mode=enforce")?;
     weather_a_storm(&lab, &gate)?;
     assert_eq!(gate.status()?.mode, "enforce");
     Ok(())
@@ -47,7 +47,7 @@ fn the_off_switch_releases_every_waiter() -> Result<()> {
     let lab = Lab::start()?;
     let gate = attached(&lab, &patient_gate(&lab, 1))?;
     let clients = line_up(&lab, &gate)?;
-    set(&gate, &["mode=observe"])?;
+    gate.set("mode=observe")?;
     let status = gate.status()?;
     assert_eq!((&*status.mode, status.waiters), ("observe", 0));
     nobody_was_lost(&gate, clients)
@@ -65,8 +65,8 @@ fn a_quota_is_set_only_while_enforcing() -> Result<()> {
         assert_eq!(backups.quota()?, None);
         Ok(backups.cpu_time()? > enough)
     })?;
-    set(&gate, &["mode=enforce"])?;
+    gate.set("mode=enforce")?;
     wait::until("a quota is set", || Ok(backups.quota()?.is_some()))?;
-    set(&gate, &["mode=observe"])?;
+    gate.set("mode=observe")?;
     wait::until("the quota is lifted", || Ok(backups.quota()?.is_none()))
 }

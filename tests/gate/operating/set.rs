@@ -8,7 +8,7 @@ use lab::{
     wait,
 };
 
-use super::{OTHER_PORT, assert_refused, attached, main_gate, other_server, plain_gate, set};
+use super::{OTHER_PORT, assert_refused, attached, main_gate, other_server, plain_gate};
 use crate::support::weather_a_storm;
 
 fn limits(gate: &Gate) -> Result<Vec<u32>> {
@@ -20,15 +20,15 @@ fn one_gate_or_all() -> Result<()> {
     let lab = Lab::start()?;
     let _other = other_server(&lab)?;
     let gate = attached(&lab, &(main_gate("") + &plain_gate(OTHER_PORT)))?;
-    set(&gate, &["limit=77"])?;
+    gate.set("limit=77")?;
     assert_eq!(limits(&gate)?, [77, 77]);
-    set(&gate, &["--gate", "plain", "limit=3", "mode=observe"])?;
+    gate.set("--gate plain limit=3 mode=observe")?;
     assert_eq!(limits(&gate)?, [77, 3]);
     assert_eq!(
         Vec::from_iter(gate.statuses()?.into_iter().map(|it| it.mode)),
         ["enforce", "observe"]
     );
-    set(&gate, &["--gate", "main", "limit=auto"])?;
+    gate.set("--gate main limit=auto")?;
     wait::until("the gate picks its own limit", || Ok(limits(&gate)?[0] < 77))
 }
 
@@ -36,7 +36,7 @@ fn one_gate_or_all() -> Result<()> {
 fn a_retuned_gate_weathers_a_storm() -> Result<()> {
     let lab = Lab::start()?;
     let gate = lab.gate()?;
-    set(&gate, &["target=50ms", "drop_mode=both", "grace_count=3", "newest_first=false"])?;
+    gate.set("target=50ms drop_mode=both grace_count=3 newest_first=false")?;
     weather_a_storm(&lab, &gate).map(drop)
 }
 
@@ -67,11 +67,10 @@ fn a_mistake_changes_nothing() -> Result<()> {
 fn the_off_switch_outlasts_crashes_and_restarts_until_a_reload() -> Result<()> {
     let lab = Lab::start()?;
     let mut gate = attached(&lab, &main_gate(""))?;
-    let said = gate.command("set")?.arg("mode=observe").run()?;
+    let said = gate.set("mode=observe")?;
     assert_eq!(said, "main: mode is now observe (was enforce)\n");
     let restart = |mut gate: Gate, signal| {
-        gate.daemon.signal(signal)?;
-        gate.daemon.wait()?;
+        gate.daemon.end(signal)?;
         attached(&lab, &main_gate(""))
     };
     for signal in [Signal::SIGKILL, Signal::SIGTERM] {
@@ -93,7 +92,7 @@ fn the_off_switch_works_even_if_it_cannot_be_saved() -> Result<()> {
     let lab = Lab::start()?;
     let wrapper = vec![format!("STATE_DIRECTORY={}", lab.dir().join("missing").display())];
     let gate = lab.gate_with(&GateOptions { wrapper, ..Default::default() })?;
-    let said = gate.command("set")?.arg("mode=observe").run()?;
+    let said = gate.set("mode=observe")?;
     assert!(said.contains("warning: a restart will undo this"), "{said}");
     assert_eq!(gate.status()?.mode, "observe");
     Ok(())

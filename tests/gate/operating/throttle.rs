@@ -6,7 +6,7 @@ use lab::{Lab, client::Session, process::Run, wait, wire::postgres::Target};
 use super::{
     assert_refused, attached,
     incident::{DROP_INDEX, Shop, crash_and_restart, present_episode},
-    main_gate, set,
+    main_gate,
 };
 use crate::support::ms;
 
@@ -87,7 +87,7 @@ fn a_mistake_is_named_and_an_idle_throttle_is_warned_of() -> Result<()> {
         assert_refused(gate.command("throttle")?.args(words.split(' ')), &[cause])?;
     }
     assert_eq!(gate.metrics()?.sum("dbweir_throttles")?, 0.0);
-    set(&gate, &["mode=observe"])?;
+    gate.set("mode=observe")?;
     let said = gate.command("throttle")?.args(["5f2c81d0", "1"]).run()?;
     assert!(said.contains("matches nothing") && said.contains("only observes"), "{said}");
     assert_eq!(gate.metrics()?.sum("dbweir_throttles")?, 1.0);

@@ -11,7 +11,6 @@ use lab::{
     wait::{self, HANG},
     wire::tls::Version,
 };
-use serde_json::Value;
 
 use crate::support::ms;
 
@@ -34,7 +33,7 @@ fn why_and_top_name_one_shape_for_text_and_prepared_statements_under_tls() -> Re
 
     let why = || gate.command("why")?.arg("--json").run();
     let cause = wait::until_some("an episode has a cause", || {
-        let cause = serde_json::from_str::<Value>(&why()?)?["episodes"][0]["suspects"][0].clone();
+        let cause = gate.why()?["episodes"][0]["suspects"][0].clone();
         Ok(cause.is_object().then_some(cause))
     })?;
     let statement = cause["statement"].as_str().unwrap_or_default();

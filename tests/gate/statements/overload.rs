@@ -8,7 +8,6 @@ use lab::{
     client::{Arrivals, Connections, RequestKind, Requests, RunningLoad},
     gate::Gate,
     peers::{Peer, Tuning},
-    process::Run,
     wait::{self, HANG},
     wire::tls::Version,
 };
@@ -55,7 +54,7 @@ fn nothing_fails_until_the_operator_allows_it_and_then_what_is_acknowledged_is_s
     wait::until("the pool has long been saturated", || Ok(load.so_far().total().offered >= 150))?;
     assert!(load.so_far().total().refused() == 0 && !gate.status()?.statements.probing);
 
-    gate.command("set")?.arg("refuse=statements").run()?;
+    gate.set("refuse=statements")?;
     weather(&lab, &gate, load)?;
     assert!(gate.metrics()?.sum("dbweir_statements_refused_total")? >= 300.0);
     Ok(())
