@@ -73,7 +73,6 @@ pub struct Status {
     pub waiting_requests: usize,
     pub overloaded: bool,
     pub parking_requests: bool,
-    #[serde(default)]
     pub yielding: usize,
     pub cannot_yield: Option<String>,
     pub breaker: Option<String>,
@@ -95,9 +94,7 @@ pub struct Status {
     pub cpu_usage: f64,
     pub stretch: f64,
     pub hold: Hold,
-    #[serde(default)]
     pub statements: Statements,
-    #[serde(default)]
     pub connections: ServerConnections,
     pub classes: Vec<Class>,
     pub elastic_share: Option<f64>,
@@ -127,14 +124,13 @@ pub struct Class {
     pub elastic: bool,
     pub offered: usize,
     pub shed: usize,
-    #[serde(default)]
     pub statements_refused: usize,
     pub parked: usize,
     pub would_wait: usize,
     pub at_risk: usize,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct Statements {
     pub shedding: bool,
     pub probing: bool,
@@ -145,11 +141,10 @@ pub struct Statements {
     pub unrefusable: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct ServerConnections {
     pub limit: Option<usize>,
     pub in_use: Option<usize>,
-    pub unknown: Option<String>,
     pub refused: usize,
 }
 
