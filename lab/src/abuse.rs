@@ -34,8 +34,8 @@ use crate::{
 use traffic::{Paused, Traffic};
 
 /// With fewer in a round, on average, the soak has proved too little.
-const LEAST_PARKED_REQUESTS: usize = 50;
-const LEAST_SHED: usize = 20;
+const MIN_PARKED_REQUESTS: usize = 50;
+const MIN_SHED: usize = 20;
 
 /// How long a fault is put off, so that it finds the gate at work.
 const TO_PARK: Duration = Duration::from_secs(2);
@@ -146,7 +146,7 @@ impl Soak {
         // Whatever limits the faults will choose, each round has requests parked.
         self.gate.set("limit=4")?;
         let before = self.status()?.parked_requests;
-        self.hope_for(TO_SHED, |status| status.parked_requests >= before + LEAST_PARKED_REQUESTS)?;
+        self.hope_for(TO_SHED, |status| status.parked_requests >= before + MIN_PARKED_REQUESTS)?;
         let first = self.rng.usize(..=faults.len() / 2);
         let stormy = first..first + faults.len() / 2;
         for (turn, fault) in faults.into_iter().enumerate() {
@@ -157,7 +157,7 @@ impl Soak {
             self.traffic.shared.storm.store(stormy.contains(&turn), SeqCst);
             if turn == stormy.start {
                 let before = self.status()?.shed;
-                self.hope_for(TO_SHED, |status| status.shed >= before + 2 * LEAST_SHED)?;
+                self.hope_for(TO_SHED, |status| status.shed >= before + 2 * MIN_SHED)?;
             }
             self.linger(0..400);
             let with_waiters = self.hope_for(TO_PARK, |status| status.waiters > 0)?;
@@ -228,8 +228,7 @@ impl Soak {
         let Report { parked_requests, shed, .. } = self.report;
         ensure!(self.report.faults_with_yielders > 0, "nothing yielded");
         ensure!(
-            parked_requests >= LEAST_PARKED_REQUESTS * self.rounds
-                && shed >= LEAST_SHED * self.rounds,
+            parked_requests >= MIN_PARKED_REQUESTS * self.rounds && shed >= MIN_SHED * self.rounds,
             "too few were parked ({parked_requests}) or shed ({shed}) to prove anything"
         );
         Ok(())

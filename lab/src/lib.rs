@@ -257,7 +257,7 @@ impl Lab {
         Ok(path)
     }
 
-    /// Writes the file that the daemon is started with, and reloads.
+    /// Writes the file that the daemon reads at its start, and at each reload.
     pub fn configure(&self, config: &str) -> Result<PathBuf> {
         self.write_file("dbweir.toml", config)
     }

@@ -115,8 +115,10 @@ impl Traffic {
             at_work: Arc::default(),
         });
         let runtime = lab.clients.handle().clone();
-        let tellers = (0..TELLERS).map(|number| Task::spawn(&runtime, shared.clone().tell(number)));
-        let _tasks = tellers.chain([Task::spawn(&runtime, shared.clone().invite())]).collect();
+        let tellers =
+            (0..TELLERS).map(|number| Task::spawn(&runtime, shared.clone().run_teller(number)));
+        let _tasks =
+            tellers.chain([Task::spawn(&runtime, shared.clone().send_visitors())]).collect();
         Ok(Self { shared, runtime, _tasks, last_pause: None })
     }
 
@@ -137,14 +139,14 @@ impl Shared {
         self.books.lock().unwrap()
     }
 
-    async fn tell(self: Arc<Self>, number: usize) {
+    async fn run_teller(self: Arc<Self>, number: usize) {
         loop {
-            self.attend(number, usize::MAX).await;
+            self.run_connection(number, usize::MAX).await;
             sleep(CALM).await;
         }
     }
 
-    async fn invite(self: Arc<Self>) {
+    async fn send_visitors(self: Arc<Self>) {
         let (mut visitors, mut due) = (JoinSet::new(), Instant::now());
         for number in 0.. {
             due += if self.storm.load(SeqCst) { STORMY } else { CALM };
@@ -153,13 +155,13 @@ impl Shared {
             let is_paused = self.at_work.try_read().is_err();
             if visitors.len() < MAX_VISITORS && !is_paused {
                 let shared = self.clone();
-                visitors.spawn(async move { shared.attend(number, 1).await });
+                visitors.spawn(async move { shared.run_connection(number, 1).await });
             }
         }
     }
 
     /// One connection, from its login to its last transfer.
-    async fn attend(&self, number: usize, transfers: usize) {
+    async fn run_connection(&self, number: usize, transfers: usize) {
         let at_work = self.at_work.read().await;
         let (restarted, disrupted) = (self.database_restarts.watch(), self.disruptions.watch());
         let is_plaintext = number.is_multiple_of(2);

@@ -11,7 +11,7 @@ use crate::Lab;
 
 const ACCOUNTS: u32 = 2000;
 /// More than the largest packet that is parked.
-const LARGEST_PAYLOAD: usize = 100_000;
+const MAX_PAYLOAD: usize = 100_000;
 /// Enough that a few dozen connections congest the CPU, and that the statement yields.
 const WORK: Duration = Duration::from_millis(7);
 
@@ -68,7 +68,7 @@ impl Transfers {
              INSERT INTO accounts SELECT generate_series(1, {ACCOUNTS}), 0;
              CREATE TABLE ledger (id bigint, payer int, payee int, amount int, checksum text)"
         ))?;
-        let text = iter::repeat_with(|| rng.alphanumeric()).take(2 * LARGEST_PAYLOAD).collect();
+        let text = iter::repeat_with(|| rng.alphanumeric()).take(2 * MAX_PAYLOAD).collect();
         Ok(Self { seed, text, result_of_work: session.value(&work)?, work })
     }
 
@@ -81,9 +81,9 @@ impl Transfers {
             0..50 => 200,
             50..75 => 3000,
             75..97 => 20_000,
-            _ => LARGEST_PAYLOAD,
+            _ => MAX_PAYLOAD,
         };
-        let payload = &self.text[rng.usize(..LARGEST_PAYLOAD)..][..rng.usize(..longest)];
+        let payload = &self.text[rng.usize(..MAX_PAYLOAD)..][..rng.usize(..longest)];
         let checksum = BASE64_STANDARD.encode(digest(&SHA256, payload.as_bytes()));
 
         // The database takes the checksum of what has reached it, and sends that back.

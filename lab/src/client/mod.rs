@@ -31,7 +31,7 @@ pub use application::{Application, Client, Part};
 pub use connections::Connections;
 pub use conversation::{Conversation, Pending};
 pub use load::{Arrivals, Load, RunningLoad};
-pub use pests::{Door, Manner, Pests};
+pub use pests::{Endpoint, Manner, Pests};
 pub use pool::{Pool, Step};
 pub use report::{Report, Summary};
 pub use requests::{RequestKind, Requests};

@@ -20,7 +20,7 @@ use super::{Clients, Task};
 use crate::wait;
 
 #[derive(Clone)]
-pub enum Door {
+pub enum Endpoint {
     Tcp(SocketAddr),
     Unix(PathBuf),
 }
@@ -90,16 +90,16 @@ impl Pests {
     /// All come at once, and take `manners` in turn to spoil `request`. Returns when all are there.
     pub fn start(
         clients: &Clients,
-        door: &Door,
+        endpoint: &Endpoint,
         request: &'static [u8],
         manners: &[Manner],
         count: usize,
     ) -> Result<Self> {
         let tally = Arc::<Mutex<Tally>>::default();
         let tasks = manners.iter().cycle().take(count).zip(0..).map(|(&manner, seed)| {
-            let (door, tally) = (door.clone(), tally.clone());
+            let (endpoint, tally) = (endpoint.clone(), tally.clone());
             Task::spawn(clients.handle(), async move {
-                let (mut stream, mut heard) = (door.open().await, Vec::new());
+                let (mut stream, mut heard) = (endpoint.open().await, Vec::new());
                 tally.lock().unwrap().arrived += 1;
                 if let Ok(stream) = &mut stream {
                     // The other side may hang up at any point.
@@ -125,7 +125,7 @@ impl Pests {
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-impl Door {
+impl Endpoint {
     async fn open(&self) -> io::Result<Box<dyn Duplex>> {
         match self {
             Self::Tcp(address) => Ok(Box::new(TcpStream::connect(address).await?)),

@@ -34,7 +34,7 @@ const NATIVE_PASSWORD: &[u8] = b"mysql_native_password\0";
 const STRING: [u8; 2] = [0xfd, 0];
 
 const UTF8MB4: u8 = 45;
-const LARGEST_PACKET: u32 = 0xff_ffff;
+const MAX_PACKET: u32 = 0xff_ffff;
 const TOO_MANY_CONNECTIONS: u16 = 1040;
 const INTERRUPTED: u16 = 1317;
 
@@ -94,7 +94,7 @@ impl Connection {
                 | PLUGIN_AUTH
                 | encryption,
         );
-        login.put_u32_le(LARGEST_PACKET);
+        login.put_u32_le(MAX_PACKET);
         login.put_u8(UTF8MB4);
         login.put_bytes(0, 23);
         let (stream, sequence): (Box<dyn Stream>, _) = match &target.tls {
@@ -183,7 +183,7 @@ async fn send(stream: &mut (impl AsyncWrite + Unpin), sequence: u8, body: &[u8])
 
 /// An ERR packet becomes the error.
 async fn receive(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Bytes> {
-    let mut body = vec![0; (stream.read_u32_le().await? & LARGEST_PACKET) as usize];
+    let mut body = vec![0; (stream.read_u32_le().await? & MAX_PACKET) as usize];
     stream.read_exact(&mut body).await?;
     let [ERR, low, high, ref message @ ..] = body[..] else { return Ok(body.into()) };
     let said = ServerError { code: u16::from_le_bytes([low, high]), message: text(message) };

@@ -1,11 +1,11 @@
-//! Silence and garbage at each of the daemon's own doors.
+//! Silence and garbage at each of the daemon's own sockets.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lab::{
     Lab,
-    client::{Clients, Door, Manner, Pests},
+    client::{Clients, Endpoint, Manner, Pests},
     gate::{Gate, METRICS},
     wait,
 };
@@ -13,7 +13,7 @@ use lab::{
 use super::{Bystander, assert_memory_is_bounded, failed_open};
 use crate::support::{REFUSAL, storm};
 
-const REFUSER_SEATS: usize = 2048;
+const MAX_REFUSER_CONNECTIONS: usize = 2048;
 /// Descriptors that come and go for other reasons.
 const SPARE: usize = 16;
 /// Prometheus gives up after this long, unless it is told otherwise.
@@ -43,8 +43,8 @@ fn pester_the_refuser(manners: &[Manner], count: usize) -> Result<usize> {
     let gate = lab.gate()?;
     let (mut bystander, at_rest) = (Bystander::new(&lab)?, gate.footprint()?.descriptors);
     let storm = storm(&lab, &gate)?;
-    let pests = Pests::start(&lab.clients, &Door::Tcp(lab.address), LOGIN, manners, count)?;
-    assert!(gate.footprint()?.descriptors <= at_rest + REFUSER_SEATS + SPARE);
+    let pests = Pests::start(&lab.clients, &Endpoint::Tcp(lab.address), LOGIN, manners, count)?;
+    assert!(gate.footprint()?.descriptors <= at_rest + MAX_REFUSER_CONNECTIONS + SPARE);
     still_answers(&gate, &mut bystander)?;
     storm.stop()?;
     wait::until("many have been told why they are refused", || {
@@ -57,8 +57,8 @@ fn pester_the_refuser(manners: &[Manner], count: usize) -> Result<usize> {
 
 #[test]
 fn thousands_of_silent_clients_on_the_refuser() -> Result<()> {
-    let reset = pester_the_refuser(&[Manner::Silent], 2 * REFUSER_SEATS)?;
-    assert!(reset > 0, "the refuser's seats were never all taken");
+    let reset = pester_the_refuser(&[Manner::Silent], 2 * MAX_REFUSER_CONNECTIONS)?;
+    assert!(reset > 0, "the refuser was never full");
     Ok(())
 }
 
@@ -67,13 +67,13 @@ fn on_the_refuser() -> Result<()> {
     pester_the_refuser(&Manner::ALL, 600).map(drop)
 }
 
-fn pester_the_operators_door(door: fn(&Gate) -> Door, request: &'static [u8]) -> Result<()> {
+fn pester_an_endpoint(endpoint: fn(&Gate) -> Endpoint, request: &'static [u8]) -> Result<()> {
     const COUNT: usize = 600;
     let lab = Lab::start()?;
     let gate = lab.gate()?;
     let (mut bystander, at_rest) = (Bystander::new(&lab)?, gate.footprint()?.descriptors);
     let neighbours = Clients::at(&lab.server)?;
-    let pests = Pests::start(&neighbours, &door(&gate), request, &Manner::ALL, COUNT)?;
+    let pests = Pests::start(&neighbours, &endpoint(&gate), request, &Manner::ALL, COUNT)?;
     still_answers(&gate, &mut bystander)?;
     wait::until("the loud ones have been hung up on", || Ok(pests.dismissed().len() >= COUNT / 4))?;
     drop(pests);
@@ -86,11 +86,11 @@ fn pester_the_operators_door(door: fn(&Gate) -> Door, request: &'static [u8]) ->
 fn on_the_control_socket() -> Result<()> {
     // Had any of them been understood, the gate would be observing.
     let request = br#"{"set":{"gate":null,"settings":[["mode","observe"]]}}"#;
-    pester_the_operators_door(|gate| Door::Unix(gate.control_socket().into()), request)
+    pester_an_endpoint(|gate| Endpoint::Unix(gate.control_socket().into()), request)
 }
 
 #[test]
 fn on_the_metrics_port() -> Result<()> {
     let request = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    pester_the_operators_door(|_| Door::Tcp(METRICS), request)
+    pester_an_endpoint(|_| Endpoint::Tcp(METRICS), request)
 }

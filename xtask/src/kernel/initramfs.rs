@@ -58,8 +58,8 @@ pub fn build(
     binary: &Path,
     tests: Option<&Path>,
 ) -> Result<NamedTempFile> {
-    let root = Root(tempfile::tempdir()?, source);
-    fs::set_permissions(&root.0, Permissions::from_mode(0o755))?;
+    let root = Root { dir: tempfile::tempdir()?, source };
+    fs::set_permissions(&root.dir, Permissions::from_mode(0o755))?;
     root.write("/init", include_str!("init.sh"))?;
     root.write("/etc/passwd", "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n")?;
     root.install(binary, "/usr/bin/dbweir")?;
@@ -82,19 +82,22 @@ pub fn build(
     let archive = NamedTempFile::new()?;
     Command::new("sh")
         .args(["-c", "find . | busybox cpio -o -H newc -R 0:0"])
-        .current_dir(&root.0)
+        .current_dir(&root.dir)
         .stdout(archive.reopen()?)
         .run()?;
     Ok(archive)
 }
 
 /// The guest's files, before they are packed.
-struct Root<'s>(TempDir, Source<'s>);
+struct Root<'s> {
+    dir: TempDir,
+    source: Source<'s>,
+}
 
 impl Root<'_> {
     /// Where a path of the guest is on the host, with the directories above it made.
     fn place(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        let place = self.0.path().join(path.as_ref().strip_prefix("/")?);
+        let place = self.dir.path().join(path.as_ref().strip_prefix("/")?);
         fs::create_dir_all(place.parent().unwrap_or(&place))?;
         Ok(place)
     }
@@ -110,7 +113,7 @@ impl Root<'_> {
     }
 
     fn mirror(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.copy(&self.1.file(&path)?, &path)
+        self.copy(&self.source.file(&path)?, &path)
     }
 
     /// Copies a program, and the libraries that it links.
@@ -125,9 +128,9 @@ impl Root<'_> {
             marks.iter().find_map(|mark| line.split_once(mark))?.1.strip_suffix(']')
         });
         for name in needed {
-            let library = self.1.library(name)?;
+            let library = self.source.library(name)?;
             if !self.place(&library)?.exists() {
-                self.install(&self.1.file(&library)?, &library)?;
+                self.install(&self.source.file(&library)?, &library)?;
             }
         }
         Ok(())
@@ -135,15 +138,15 @@ impl Root<'_> {
 
     fn install_programs(&self, dir: &str, names: &[&str]) -> Result<()> {
         names.iter().try_for_each(|name| {
-            let program = self.1.find(&["/usr/bin", "/bin"], name)?;
-            self.install(&self.1.file(program)?, Path::new(dir).join(name))
+            let program = self.source.find(&["/usr/bin", "/bin"], name)?;
+            self.install(&self.source.file(program)?, Path::new(dir).join(name))
         })
     }
 
     fn add_postgres(&self) -> Result<()> {
         let bin = programs::postgres_bin().context("PostgreSQL is not installed")?;
         for program in ["postgres", "psql"].map(|name| bin.join(name)) {
-            self.install(&self.1.file(&program)?, &program)?;
+            self.install(&self.source.file(&program)?, &program)?;
         }
         fs::create_dir(self.place(bin.with_file_name("lib"))?)?;
         self.mirror("/usr/share/postgresql")?;

@@ -94,7 +94,7 @@ impl Bench<'_> {
     }
 
     /// Scores each front once a round. Neighbours run next to each other, and see the least drift.
-    pub fn turn_about<const N: usize>(
+    pub fn score_in_turns<const N: usize>(
         &mut self,
         fronts: [Front; N],
         workload: &Workload,

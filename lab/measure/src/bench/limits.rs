@@ -62,7 +62,7 @@ fn measure(
     let glimpse = warm_up..(warm_up + Duration::from_secs(1)).max(Duration::from_secs(2));
     let fixed = bench.best_of(&LIMITS.map(Front::FixedLimit), &workload(glimpse), 2)?;
     let workload = workload(bench.window(warm_up, 2000));
-    let [fixed, automatic] = bench.turn_about([fixed, Front::Gate], &workload, 4)?;
+    let [fixed, automatic] = bench.score_in_turns([fixed, Front::Gate], &workload, 4)?;
     Ok(vec![
         automatic.rate_against(&fixed, Target::AtLeast(0.95)),
         automatic.p99_against(&fixed, Target::None),

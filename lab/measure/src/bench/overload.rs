@@ -99,7 +99,7 @@ fn curve(bench: &mut Bench) -> Result<Vec<Row>> {
             if overload > 1.0 && overload < 3.0 { storm.onset() } else { Storm::RECOGNISED };
         let capacity = capacity_now(&bench.lab)?;
         let workload = Workload::Storm { storm, capacity, window: bench.window(onset, 1500) };
-        let scores = bench.turn_about(fronts, &workload, 2)?;
+        let scores = bench.score_in_turns(fronts, &workload, 2)?;
         let capacity = capacity.midpoint(capacity_now(&bench.lab)?);
         let shares = scores.map(|it| it.rate() / capacity);
         lines.iter_mut().zip(shares).for_each(|(line, share)| line.points.push((overload, share)));

@@ -89,7 +89,7 @@ fn storm(bench: &mut Bench) -> Result<Vec<Row>> {
     let window = bench.window(Storm::RECOGNISED, 2500);
     let workload = Workload::Storm { storm: storm::USUAL, capacity, window };
     let [usual, gate, haproxy, pgbouncer] =
-        bench.turn_about([USUAL_HAPROXY, Front::Gate, haproxy, pgbouncer], &workload, 8)?;
+        bench.score_in_turns([USUAL_HAPROXY, Front::Gate, haproxy, pgbouncer], &workload, 8)?;
     // The collapse is slow to clear and never in doubt, so one round is enough.
     let nothing = workload.score(bench, Front::Nothing, 0)?;
     let mut rows = vec![
@@ -122,7 +122,7 @@ fn tpcb(bench: &mut Bench, connections: usize) -> Result<Vec<Row>> {
     let warm_up = if connections > 64 { 3 * WARM_UP } else { WARM_UP };
     let workload = pool(bench.window(warm_up, 3000));
     let [pgbouncer, gate, nothing] =
-        bench.turn_about([pgbouncer, Front::Gate, Front::Nothing], &workload, 6)?;
+        bench.score_in_turns([pgbouncer, Front::Gate, Front::Nothing], &workload, 6)?;
     Ok(vec![
         gate.rate_against(&pgbouncer, Target::AtLeast(1.1)),
         gate.p99_against(&pgbouncer, Target::AtMost(1.25)),
@@ -140,6 +140,6 @@ fn short(bench: &mut Bench) -> Result<Vec<Row>> {
     let mut sweep =
         |peer| bench.best_of(&bench.options.peers.candidates(peer, &[1, 4], &[]), &workload, 2);
     let fronts = [sweep(Peer::Haproxy)?, Front::Gate, Front::Nothing, sweep(Peer::Pgbouncer)?];
-    let [haproxy, gate, nothing, pgbouncer] = bench.turn_about(fronts, &workload, 6)?;
+    let [haproxy, gate, nothing, pgbouncer] = bench.score_in_turns(fronts, &workload, 6)?;
     Ok([nothing, haproxy, pgbouncer].map(|rival| gate.rate_against(&rival, Target::None)).into())
 }

@@ -35,7 +35,7 @@ const fn ms(millis: u64) -> Duration {
 const QUERY: Duration = ms(20);
 const LOOKUP: Duration = ms(2);
 const REPORT: Duration = ms(70);
-const TENANTS: Duration = ms(5);
+const TENANT_QUERY: Duration = ms(5);
 /// Where only latency suffers, an answer is late at so many times its cost.
 const TOLERANCE: u32 = 10;
 const READS_PER_SECOND: u32 = 600;
@@ -47,12 +47,16 @@ const fn drill(name: &'static str, play: fn(&mut Stage) -> Result<f64>) -> Drill
 }
 
 pub const ALL: [Drill; 10] = [
-    Drill { measure: |lab| most(lab, QUERY), ..drill("storm", storm) },
-    Drill { measure: |lab| most(lab, QUERY), ..drill("pool-3x", pool) },
+    Drill { measure: |lab| capacity_at(lab, QUERY), ..drill("storm", storm) },
+    Drill { measure: |lab| capacity_at(lab, QUERY), ..drill("pool-3x", pool) },
     Drill { prepare: bad_query::create_table, ..drill("plan-flip", plan_flip) },
     Drill { prepare: bad_query::create_table, ..drill("hang-ups", hang_ups) },
-    Drill { measure: |lab| most(lab, REPORT), ..drill("reports", reports) },
-    Drill { measure: |lab| most(lab, TENANTS), has_pooler: true, ..drill("tenant", tenant) },
+    Drill { measure: |lab| capacity_at(lab, REPORT), ..drill("reports", reports) },
+    Drill {
+        measure: |lab| capacity_at(lab, TENANT_QUERY),
+        has_pooler: true,
+        ..drill("tenant", tenant)
+    },
     drill("leak", leak),
     Drill { prepare: |lab| lab.ask("CREATE TABLE locked ()").map(drop), ..drill("lock", lock) },
     Drill {
@@ -61,7 +65,7 @@ pub const ALL: [Drill; 10] = [
         onset: ms(3000),
         ..drill("slow-disk", slow_disk)
     },
-    Drill { measure: |lab| most(lab, TENANTS), ..drill("reconnects", reconnects) },
+    Drill { measure: |lab| capacity_at(lab, TENANT_QUERY), ..drill("reconnects", reconnects) },
 ];
 
 fn work(lab: &Lab, cost: Duration) -> RequestKind {
@@ -69,7 +73,7 @@ fn work(lab: &Lab, cost: Duration) -> RequestKind {
 }
 
 /// Over open connections, so a defence that saves the logins gains by that.
-fn most(lab: &Lab, cost: Duration) -> Result<f64> {
+fn capacity_at(lab: &Lab, cost: Duration) -> Result<f64> {
     capacity(lab, &work(lab, cost))
 }
 
@@ -153,8 +157,9 @@ fn reports(stage: &mut Stage) -> Result<f64> {
 /// Two roles send one query through one pooler, and one of them floods it.
 fn tenant(stage: &mut Stage) -> Result<f64> {
     let (own, other) = (stage.pool(Application, 8), stage.pool(Other, 32));
-    let kind = work(stage.lab, TENANTS);
-    let quiet = Requests::new(stage.steady(30.0), [kind.clone()], TOLERANCE * TENANTS).start(&own);
+    let kind = work(stage.lab, TENANT_QUERY);
+    let quiet =
+        Requests::new(stage.steady(30.0), [kind.clone()], TOLERANCE * TENANT_QUERY).start(&own);
     stage.pass_the_calm();
     let _flood = Requests::new(stage.steady(3.0 * stage.capacity), [kind], DEADLINE).start(&other);
     Ok(stage.in_time(quiet))
@@ -186,7 +191,7 @@ fn reconnects(stage: &mut Stage) -> Result<f64> {
     const POOL: usize = 80;
     let (clients, destination) = stage.clients(Application);
     let pool = Connections::emptied(clients, destination, POOL, &stage.lab.cpu_query(QUERY));
-    let kind = work(stage.lab, TENANTS);
+    let kind = work(stage.lab, TENANT_QUERY);
     let start =
         |arrivals| Requests::new(arrivals, [kind.clone()], DEADLINE).impatient().start(&pool);
     stage.pass_the_calm();
