@@ -15,7 +15,7 @@ use lab::{
     gate::Gate,
 };
 
-use crate::support::{failed_open, ms};
+use crate::support::ms;
 
 /// An open connection whose requests cost enough to need a slot.
 struct Bystander {

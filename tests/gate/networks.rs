@@ -101,8 +101,8 @@ fn works_in(network: Awkward) -> Result<()> {
     gate.set("limit=auto")?;
     let clients = weather_a_storm(&lab, &gate)?;
     let status = gate.wait_until_idle()?;
+    assert_eq!(failed_open(&status, "replay_missed"), 0);
     assert_eq!((status.shed, status.breaker), (clients.refused(), None));
-    assert_eq!(failed_open(&gate.status()?, "replay_missed"), 0);
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Habits of the kernel, the database and its clients that a gate could easily get wrong.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use lab::{
     Lab,
     bpf::{Allows, attach_program},
@@ -21,10 +21,7 @@ fn assert_will_not_start(lab: &Lab, options: &GateOptions, advice: &str) {
 #[test]
 fn an_ancestors_program_is_not_displaced() -> Result<()> {
     let lab = Lab::start()?;
-    attach_program(
-        lab.server.cgroup().parent().context("the lab has no cgroup")?,
-        Allows::Override,
-    )?;
+    attach_program(&lab.cgroup().path(), Allows::Override)?;
     assert_will_not_start(&lab, &GateOptions::default(), "BPF_F_ALLOW_MULTI");
     Ok(())
 }

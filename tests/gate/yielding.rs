@@ -49,6 +49,10 @@ impl Report {
     }
 }
 
+fn reports(lab: &Lab, count: usize) -> Result<Vec<Report>> {
+    (0..count).map(|_| Report::start(lab, lab.target())).collect()
+}
+
 fn a_report_yields(lab: &Lab) -> Result<(Gate, Pool, Report)> {
     let (gate, lookups, report) = (lab.gate()?, lookups(lab)?, Report::start(lab, lab.target())?);
     report.yields()?;
@@ -126,8 +130,7 @@ fn the_cpu_goes_to_the_short_statements_with_and_without_autogroup() -> Result<(
             lab.database_cgroup()?.make_with_cpu_controller()?;
         }
         let _gate = lab.gate()?;
-        let reports = [(); 8].map(|()| Report::start(&lab, lab.target()));
-        let reports = reports.into_iter().collect::<Result<Vec<_>>>()?;
+        let reports = reports(&lab, 8)?;
         let cpu_of_reports = || -> Result<Duration> {
             let nanos = reports.iter().map(|report| {
                 let stat = fs::read_to_string(format!("/proc/{}/schedstat", report.pid))?;
@@ -203,7 +206,7 @@ fn a_less_important_class_yields_from_the_moment_of_a_reload() -> Result<()> {
     let _lookups = lookups(&lab)?;
     gate.wait_until("the CPU is full", |status| status.stretch > 2.0 && status.yielding == 0)?;
     let class = batch.class("batch", "priority = 100");
-    lab.configure(&lab::gate::gate_table("main", lab::postgres::PORT, &class))?;
+    lab.configure(&gate_table("main", PORT, &class))?;
     gate.command("reload")?.run()?;
     wait::until("the open connections yield", || Ok(lab.lowered_tasks()?.len() == 4))
 }
@@ -212,9 +215,8 @@ fn a_less_important_class_yields_from_the_moment_of_a_reload() -> Result<()> {
 fn a_statement_whose_client_has_gone_yields_even_to_long_ones() -> Result<()> {
     let lab = Lab::start()?;
     let _gate = lab.gate()?;
-    let [wanted, abandoned @ ..] = [(); 5].map(|()| Report::start(&lab, lab.target()));
-    let abandoned = abandoned.into_iter().map(|report| report.map(|it| it.pid));
-    let (wanted, abandoned) = (wanted?, abandoned.collect::<Result<Vec<_>>>()?);
+    let wanted = Report::start(&lab, lab.target())?;
+    let abandoned = Vec::from_iter(reports(&lab, 4)?.into_iter().map(|report| report.pid));
     wait::until("they are nicer than the one that is wanted", || {
         Ok(abandoned.iter().all(|&pid| niceness(pid) > niceness(wanted.pid)))
     })
@@ -276,7 +278,7 @@ fn a_child_does_not_keep_its_yielding_parents_niceness() -> Result<()> {
 fn nothing_is_given_away_to_a_neighbour() -> Result<()> {
     let lab = Lab::start()?;
     let _hog = lab.hog(&lab.cgroup().child("hog").make()?)?;
-    let _reports = [(); 4].map(|()| Report::start(&lab, lab.target()));
+    let _reports = reports(&lab, 4)?;
     let (_lookups, gate) = (lookups(&lab)?, lab.gate()?);
     thread::sleep(ms(1000));
     nothing_yields(&lab, &gate)

@@ -5,8 +5,8 @@ use std::thread;
 use anyhow::Result;
 use lab::{Lab, wait};
 
-use super::{Bystander, assert_memory_is_bounded, failed_open};
-use crate::support::{burst, ms};
+use super::{Bystander, assert_memory_is_bounded};
+use crate::support::{burst, failed_open, ms};
 
 const ATTEMPTS: usize = 10_000;
 

@@ -13,8 +13,8 @@ use lab::{
     gate::Gate,
 };
 
-use super::{Bystander, assert_memory_is_bounded, failed_open};
-use crate::support::{assert_all_answered, busy_pool, ms, pacing_gate};
+use super::{Bystander, assert_memory_is_bounded};
+use crate::support::{assert_all_answered, busy_pool, failed_open, ms, pacing_gate};
 
 /// Letting in the line that stood when the breaker opened can take the first second.
 const SPAN: Duration = Duration::from_secs(3);

@@ -10,8 +10,8 @@ use lab::{
     wait,
 };
 
-use super::{Bystander, assert_memory_is_bounded, failed_open};
-use crate::support::{REFUSAL, storm};
+use super::{Bystander, assert_memory_is_bounded};
+use crate::support::{REFUSAL, failed_open, storm};
 
 const MAX_REFUSER_CONNECTIONS: usize = 2048;
 /// Descriptors that come and go for other reasons.

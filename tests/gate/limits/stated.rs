@@ -13,8 +13,8 @@ use lab::{
     wire::postgres::Request,
 };
 
-use super::{Bystander, assert_memory_is_bounded, failed_open};
-use crate::support::ms;
+use super::{Bystander, assert_memory_is_bounded};
+use crate::support::{failed_open, ms};
 
 const RECORDS: u16 = 32_768;
 const WAITERS_IN_A_LANE: u16 = 16_384;

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use lab::{
     bpf,
     client::Pool,
-    gate::{Gate, GateOptions, Status},
+    gate::{Gate, GateOptions, Status, gate_table},
     hosts,
     process::Run,
 };
@@ -80,11 +80,8 @@ fn hooks(bench: &mut Bench) -> Result<Vec<Row>> {
         text.split_whitespace().map(|number| Ok(number.parse()?)).collect()
     };
 
-    let config = format!(
-        "[[gate]]\nname = \"main\"\nport = {}\nprotocol = \"postgres\"\n{}",
-        stopwatch::GATED_PORT,
-        class.class("tagged", "")
-    );
+    let settings = format!("protocol = \"postgres\"\n{}", class.class("tagged", ""));
+    let config = gate_table("main", stopwatch::GATED_PORT, &settings);
     let mut rounds = Vec::new();
     for _ in 0..bench.rounds(15) {
         let without = measure()?;

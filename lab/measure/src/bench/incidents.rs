@@ -15,7 +15,7 @@ use lab::{
 };
 
 use super::{
-    Bench, Case, WARM_UP, idle,
+    Bench, Case, MAX_SPAN, WARM_UP, idle,
     row::{Row, Target, percentile},
 };
 use crate::{
@@ -24,9 +24,6 @@ use crate::{
 };
 
 const OBSERVE: &str = "mode = \"observe\"";
-
-/// A bound on a load that is stopped when it has served its purpose.
-const MAX_SPAN: Duration = Duration::from_secs(600);
 
 pub fn cases() -> Vec<Case> {
     vec![

@@ -45,6 +45,9 @@ const SCALE: u32 = 4;
 /// Left out of a measurement: caches fill, and the gate notices the congestion.
 const WARM_UP: Duration = Duration::from_secs(1);
 
+/// A bound on a load that is stopped when it has served its purpose.
+const MAX_SPAN: Duration = Duration::from_secs(600);
+
 #[derive(Args)]
 pub struct Options {
     /// Run only the cases whose names contain one of these

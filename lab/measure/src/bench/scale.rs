@@ -3,7 +3,7 @@
 use std::{
     sync::atomic::{AtomicU32, Ordering},
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::Result;
@@ -14,16 +14,14 @@ use lab::{
     footprint::{MAX_MEMORY, megabytes},
     gate::{Gate, GateOptions, gate_table},
     process::{Process, Run},
-    wait,
 };
 
 use super::{
-    Bench, Case, WARM_UP,
+    Bench, Case, MAX_SPAN, WARM_UP,
     row::{Row, Target},
 };
 use crate::{bad_query::SETTING, table::millis};
 
-const MAX_SPAN: Duration = Duration::from_secs(600);
 const BUSY: usize = 10;
 const FIRST_PORT: u16 = 7100;
 const LISTEN: &str = "import socket, sys, time
@@ -75,7 +73,7 @@ fn gates(bench: &mut Bench, count: u16) -> Result<Vec<Row>> {
     let (without, start) = (switches(lab)?, Instant::now());
     let mut gate = Gate::from_config(lab, &String::from_iter(ports.map(table)))?;
     gate.quiet = true;
-    wait::until("every gate is attached", || Ok(gate.statuses().is_ok()))?;
+    gate.wait_until_attached()?;
     let attached = millis(start.elapsed());
     let added = switches(lab)?.into_iter().zip(without).map(|(with, without)| with - without);
     let mut rows = costs(bench, &gate, 0, Target::None)?;
