@@ -87,6 +87,7 @@ const IN_STATEMENT: u64 = 4;
 const LONG: u64 = 1;
 const UNANSWERED: u64 = 2;
 const ABANDONED: u64 = 4;
+const UNJUDGED: u64 = 8;
 const CANCELLED: u64 = 1 << 8;
 
 impl Task {
@@ -148,9 +149,15 @@ impl Task {
         self.has(UNANSWERED)
     }
 
-    /// Whether a request has come, and it has had no CPU time since.
-    pub fn is_starting(&self) -> bool {
-        self.is_unanswered() && self.cpu.get() <= self.cpu_before.get()
+    /// Whether a request has come, on which the daemon has not acted yet.
+    pub fn is_unjudged(&self) -> bool {
+        self.has(UNJUDGED)
+    }
+
+    /// A race with a hook only makes for an announcement too many, or too few.
+    pub fn set_judged(&self) {
+        let flags = self.flags.get();
+        self.flags.compare_exchange(flags, flags & !UNJUDGED);
     }
 
     /// Whether its client hung up before the reply.
@@ -293,19 +300,19 @@ impl Task {
     pub(crate) fn ask(&self, class: ClassId) -> bool {
         self.client.set(self.client.get() & !0xff | u64::from(class.0));
         self.requests.set(self.requests() + 1);
-        self.change(UNANSWERED, 0);
+        self.change(UNANSWERED | UNJUDGED, 0);
         self.end_statement()
     }
 
     pub(crate) fn answer(&self) {
-        self.change(0, UNANSWERED);
+        self.change(0, UNANSWERED | UNJUDGED);
     }
 
     /// Its connection is closed. The next one that a thread serves must not have this one's class.
     pub(crate) fn part(&self) {
         self.client.set(self.client.get() & !0xff);
         self.login_class.set(0);
-        self.change(0, UNANSWERED | ABANDONED);
+        self.change(0, UNANSWERED | UNJUDGED | ABANDONED);
     }
 
     pub(crate) fn abandon(&self) {

@@ -50,7 +50,7 @@ pub static EVENTS: RingBuf = RingBuf::with_byte_size(4 << 20, 0);
 #[map]
 pub static REWEIGH: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 
-/// Wake-ups for tasks that begin on a request. One that is full wakes as well.
+/// The PIDs of tasks that get a CPU for a request which has not been judged.
 #[map]
 pub static STARTS: RingBuf = RingBuf::with_byte_size(4 << 10, 0);
 

@@ -59,8 +59,8 @@ pub fn sched_switch(ctx: BtfTracePointContext) -> i32 {
         if was_ready {
             stats.sched_latency.record(waited);
         }
-        if kernel.table().announces_starts() && task.is_starting() {
-            let _ = STARTS.output::<u32>(0, 0);
+        if kernel.table().announces_starts() && task.is_unjudged() {
+            let _ = STARTS.output::<u32>(task.pid(), 0);
         }
     }
     0

@@ -16,7 +16,7 @@ pub use self::{
     ticket::{Claims, Ticket},
 };
 use crate::{
-    origin::{CLASSES, ClassId},
+    origin::{CLASSES, ClassId, Match},
     shape::{Hash, ShapeId},
     stats::opaque,
     time::Nanos,
@@ -127,6 +127,10 @@ impl StatementTable {
 
     pub fn label(&self, rule: Hash) -> Label {
         self.rules.get(rule.0).map_or(Label::NONE, |word| Label::unpack(word.get()))
+    }
+
+    pub fn first_class_of(&self, tags: &[Hash]) -> Match {
+        tags.iter().map(|&tag| self.label(tag).class).fold(Match::NONE, Match::min)
     }
 
     pub fn throttle(&self, number: u8) -> &Throttle {

@@ -199,7 +199,7 @@ impl Table {
         self.yielding.get() != 0
     }
 
-    /// Asks to be woken whenever a task begins on a request.
+    /// Asks to be woken whenever a task gets a CPU for a request that has not been judged.
     pub fn announce_starts(&self, wanted: bool) {
         self.announces_starts.set(wanted.into());
     }

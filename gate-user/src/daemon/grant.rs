@@ -210,9 +210,9 @@ impl Granter {
         let seen = self.counters.observe(table, reading, holders, lapsed, now.stamp);
         self.gate.charge_elastic(self.counters.elastic_cpu(table), now.instant);
 
-        let weights = self.gate.tick(&seen, now.instant).weights.clone();
-        if !weights.is_empty() || table.is_yielding() {
-            self.peers.weigher.send(Orders { weights, roster });
+        let orders = Orders { weights: self.gate.tick(&seen, now.instant).weights.clone(), roster };
+        if !orders.is_empty() || table.is_yielding() {
+            self.peers.weigher.send(orders);
         }
         self.report.occupancy = self.headroom.tick(now.instant);
         self.report.valves = self.clients.heaviest(&self.gate);

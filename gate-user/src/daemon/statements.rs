@@ -24,7 +24,7 @@ use crate::{
     kernel::{
         hooks::{Hooks, Links},
         privileges, symbols,
-        table::{SharedStatements, SharedTable, Starts},
+        table::{PidRing, SharedStatements, SharedTable},
     },
     servers::Layout,
 };
@@ -35,7 +35,7 @@ const RETRY_TICKS: u32 = 50;
 pub struct Statements {
     table: Arc<SharedStatements>,
     tasks: SharedTable,
-    starts: Arc<Mutex<Starts>>,
+    starts: Arc<Mutex<PidRing>>,
     labels: Labels,
     /// What `labels` was made of.
     configured: Option<(Arc<Classes>, Vec<Throttle>)>,
@@ -56,14 +56,14 @@ struct Server {
     detaching: Option<JoinHandle<()>>,
     /// Only while the operator allows statements to be stopped.
     killer: Option<Killer>,
-    /// The killer is judging statements.
-    is_killing: bool,
+    /// The server's thread that runs its kills, while it judges statements.
+    admin_thread: Option<u32>,
     retry_in: u32,
     failures: u32,
 }
 
 impl Statements {
-    pub fn new(table: SharedStatements, tasks: SharedTable, starts: Starts) -> Self {
+    pub fn new(table: SharedStatements, tasks: SharedTable, starts: PidRing) -> Self {
         let starts = Arc::new(starts.into());
         let (labels, enforcer) = Default::default();
         Self {
@@ -87,7 +87,7 @@ impl Statements {
             probe: None,
             detaching: None,
             killer: None,
-            is_killing: false,
+            admin_thread: None,
             failures: 0,
             retry_in: if sees_tasks { 0 } else { u32::MAX },
         });
@@ -120,7 +120,8 @@ impl Statements {
                 };
             }
         };
-        let (table, is_probing) = (&**self.table, server.probe.is_some() || server.is_killing);
+        let table = &**self.table;
+        let is_probing = server.probe.is_some() || server.admin_thread.is_some();
         let scene =
             Scene { roster, labels: &self.labels, table, is_probing, cpus: load.cpus, disk, now };
         if is_probing {
@@ -140,9 +141,13 @@ impl Statements {
         }
     }
 
+    pub fn admin_thread(&self) -> Option<u32> {
+        self.server.as_ref()?.admin_thread
+    }
+
     /// Attaches or detaches the probe.
-    pub fn settle_probe(&mut self, hooks: &mut Hooks, classes: &Classes) {
-        self.settle_killer(classes);
+    pub fn settle_probe(&mut self, hooks: &mut Hooks, classes: &Classes, cpus: f64) {
+        self.settle_killer(classes, cpus);
         let Some(server) = &mut self.server else { return };
         if server.detaching.take_if(|thread| thread.is_finished()).is_some() {
             self.enforcer.forget(&self.table);
@@ -175,7 +180,7 @@ impl Statements {
     }
 
     /// The killer logs in ahead of need, since an overloaded server may have no connection left.
-    fn settle_killer(&mut self, classes: &Classes) {
+    fn settle_killer(&mut self, classes: &Classes, cpus: f64) {
         let Some(server) = &mut self.server else { return };
         let Ok(sampler) = &server.sampler else { return };
         let Layout::Mysql(layout) = &*sampler.layout else { return };
@@ -194,9 +199,9 @@ impl Statements {
             }
         }
         let pids = self.enforcer.wants_probe.then(|| sampler.backends());
-        let is_killing = server.killer.as_ref().is_some_and(|killer| killer.judge(pids));
-        self.tasks.announce_starts(is_killing);
-        if std::mem::replace(&mut server.is_killing, is_killing) && !is_killing {
+        let thread = server.killer.as_ref().and_then(|killer| killer.judge(pids, cpus));
+        self.tasks.announce_starts(thread.is_some());
+        if std::mem::replace(&mut server.admin_thread, thread).is_some() && thread.is_none() {
             self.table.beat(Nanos(0));
             self.enforcer.forget(&self.table);
         }

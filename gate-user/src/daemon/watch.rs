@@ -124,7 +124,7 @@ impl Watcher {
             let load = self.report();
             let capped = self.parts.elastic.tick(&self.classes, &load);
             self.log_once(capped);
-            self.parts.statements.settle_probe(&mut self.parts.hooks, &self.classes);
+            self.parts.statements.settle_probe(&mut self.parts.hooks, &self.classes, load.cpus);
             if let Some(at) = &mut self.attachment {
                 at.probe.tick(&load, &self.state, &mut self.parts.hooks);
             }
@@ -138,11 +138,12 @@ impl Watcher {
     fn report(&mut self) -> Load {
         let (table, now) = (&self.state.table, Now::read().stamp);
         let server = self.attachment.as_ref().map_or(0, |at| at.server.pid as u32);
-        let roster = self.census.take(table, &self.classes, server, now);
+        let mut roster = self.census.take(table, &self.classes, server, now);
         let (mut load, mut contenders) = (Load::idle(self.cpus), Contenders::default());
         let neighbours = self.census.neighbours(table);
         if let Some(at) = &mut self.attachment {
             load = at.meter.read(self.cpus, roster.waits_under_way(now), now);
+            roster.hurried = self.parts.statements.admin_thread().filter(|_| at.may_yield);
             // Telling tasks apart takes reads of `/proc`, which a calm database is spared.
             if at.may_yield && (load.is_full() || table.is_yielding()) {
                 let neighbours = if at.is_one_group { Duration::ZERO } else { neighbours };

@@ -148,31 +148,25 @@ impl AsFd for Events {
     }
 }
 
-/// The ring of tasks whose weights may have to change.
-pub struct Reweighs(pub(super) RingBuf<MapData>);
+/// A ring in which the hooks name tasks.
+pub struct PidRing(pub(super) RingBuf<MapData>);
 
-impl Reweighs {
+impl PidRing {
     /// Their PIDs, each once.
     pub fn drain(&mut self) -> BTreeSet<u32> {
         let next = || self.0.next()?.first_chunk().copied().map(u32::from_ne_bytes);
         std::iter::from_fn(next).collect()
     }
-}
 
-impl AsFd for Reweighs {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+    /// True if there is one to drain, or one comes in time.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        wait_to_read([self.as_fd()], timeout) == [true]
     }
 }
 
-/// The ring that tells of tasks which begin on a request.
-pub struct Starts(pub(super) RingBuf<MapData>);
-
-impl Starts {
-    /// True if any has begun since the last call, or does in time.
-    pub fn wait(&mut self, timeout: Duration) -> bool {
-        wait_to_read([self.0.as_fd()], timeout);
-        std::iter::from_fn(|| self.0.next().map(drop)).count() > 0
+impl AsFd for PidRing {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

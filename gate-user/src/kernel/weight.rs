@@ -16,13 +16,16 @@ use nix::libc;
 use super::task;
 
 const NICEST: i8 = 19;
+const LEAST_NICE: i8 = -20;
+/// The steps that give any task the greatest weight.
+pub const HURRY: i8 = LEAST_NICE - NICEST;
 /// Each step of niceness divides a weight by this.
 const STEP: f64 = 1.25;
 const NO_GROUP: i8 = i8::MAX;
 
 /// How many steps nicer a task must be to have no less than this share of its weight.
-pub fn steps_for(share: f64) -> u8 {
-    (-share.log(STEP)).min(NICEST.into()) as u8
+pub fn steps_for(share: f64) -> i8 {
+    (-share.log(STEP)).clamp(0.0, NICEST.into()) as i8
 }
 
 /// A task's weight as it was before the gate touched it.
@@ -52,11 +55,11 @@ impl Original {
     }
 
     /// Makes the task so many steps nicer than it was. With none, it is as it was.
-    pub fn lower_by(self, steps: u8) -> io::Result<()> {
+    pub fn nicer_by(self, steps: i8) -> io::Result<()> {
         if task::stat(self.pid).is_none_or(|stat| stat.starttime != self.started) {
             return Ok(());
         }
-        let nicer = |nice: i8| nice.saturating_add_unsigned(steps).min(NICEST);
+        let nicer = |nice: i8| (nice + steps).clamp(LEAST_NICE, NICEST);
         // SAFETY: the call takes no pointer. On Linux it acts on the one thread.
         let status =
             unsafe { libc::setpriority(libc::PRIO_PROCESS, self.pid, nicer(self.nice).into()) };
@@ -88,7 +91,7 @@ fn autogroup(pid: u32) -> String {
 const LINE: usize = 16;
 const EXTENSION: &str = "weights";
 
-/// A file with a line for each task whose weight may be lowered. Dropping it removes the file.
+/// A file with a line for each task whose weight may be changed. Dropping it removes the file.
 pub struct Ledger {
     file: File,
     path: PathBuf,
@@ -143,7 +146,7 @@ pub fn restore(ledger: &File) -> io::Result<()> {
     let mut bytes = vec![0; ledger.metadata()?.len() as usize];
     ledger.read_exact_at(&mut bytes, 0)?;
     let originals = bytes.as_chunks().0.iter().copied().map(Original::from_bytes);
-    originals.filter(|it| it.pid != 0).map(|it| it.lower_by(0)).fold(Ok(()), Result::and)
+    originals.filter(|it| it.pid != 0).map(|it| it.nicer_by(0)).fold(Ok(()), Result::and)
 }
 
 /// Restores and removes the ledgers that a daemon with this control socket has left.

@@ -11,6 +11,7 @@ use lab::{
         mariadb::{PORT, is_mysql, numbers},
     },
     wait::{self, HANG},
+    weights::niceness,
     wire::tls::Version,
 };
 
@@ -72,6 +73,29 @@ fn under_overload_only_the_heavy_reads_fail_and_only_once_that_is_allowed() -> R
     let stored = (writes.answered + writes.late).to_string();
     assert_eq!(lab.ask("SELECT count(*) FROM entries")?, [stored]);
     Ok(())
+}
+
+/// With the usual weight it waits behind the overload, whose statements then run on and keep it so.
+#[test]
+fn the_thread_that_kills_goes_first_only_while_the_daemon_needs_it() -> Result<()> {
+    let lab = Lab::serving(&[Kind::Mariadb], None)?;
+    let mut gate = lab.gate()?;
+    let wait_for = |expected: &[i8]| {
+        wait::until(&format!("the changed nice values are {expected:?}"), || {
+            let changed = lab.lowered_tasks()?.into_iter().filter_map(niceness);
+            Ok(Vec::from_iter(changed.map(|[own, _]| own)) == expected)
+        })
+    };
+    block(&lab, &gate)?;
+    wait_for(&[-20])?;
+    assert_eq!(gate.status()?.yielding, 0);
+    gate.command("throttle")?.args(["--user", "lab", "off"]).run()?;
+    wait_for(&[])?;
+
+    block(&lab, &gate)?;
+    wait_for(&[-20])?;
+    gate.daemon.signal(Signal::SIGKILL)?;
+    wait_for(&[])
 }
 
 /// The reads are so short that many end just as their kills come.

@@ -9,11 +9,10 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::poll::{PollFd, PollFlags, ppoll};
 use tracing::warn;
 
 use super::guardian::Guardian;
@@ -22,8 +21,8 @@ use crate::{
     daemon::{mailbox::Mailbox, sense::census::Roster, state::GateState},
     kernel::{
         privileges::{self, Urgency},
-        table::Reweighs,
-        wake::Wake,
+        table::PidRing,
+        wake::{Wake, wait_to_read},
         weight::{self, Ledger, Line, Original},
     },
 };
@@ -32,6 +31,20 @@ use crate::{
 pub struct Orders {
     pub weights: Weights,
     pub roster: Roster,
+}
+
+impl Orders {
+    pub fn is_empty(&self) -> bool {
+        self.weights.is_empty() && self.roster.hurried.is_none()
+    }
+
+    /// How much nicer a task is to be than it was.
+    fn steps(&self, pid: u32) -> i8 {
+        if self.roster.hurried == Some(pid) {
+            return weight::HURRY;
+        }
+        self.roster.tier(pid).map_or(0, |tier| weight::steps_for(self.weights.of(tier)))
+    }
 }
 
 /// The grant thread's end. Dropping it puts every weight back.
@@ -59,71 +72,78 @@ impl Drop for WeigherHandle {
 
 pub struct Weigher {
     state: Arc<GateState>,
-    events: Reweighs,
+    events: PidRing,
     shared: Arc<Shared>,
     orders: Option<(Orders, Instant)>,
-    lowered: HashMap<u32, Lowered>,
+    changed: HashMap<u32, Changed>,
     guardian: Guardian,
     ledger: Ledger,
 }
 
-struct Lowered {
+struct Changed {
     original: Original,
     line: Line,
-    steps: u8,
+    steps: i8,
 }
 
 /// Orders are not followed for longer than this, since the threads that give them may be stuck.
 const ORDERS_LAST: u32 = 4;
+/// With no orders, only a wake-up matters.
+const IDLE_PAUSE: Duration = Duration::from_secs(3600);
 
 impl Weigher {
     pub fn new(
         state: Arc<GateState>,
-        events: Reweighs,
+        events: PidRing,
         ledger: Ledger,
     ) -> Result<(Self, WeigherHandle)> {
         let (orders, is_closed) = Default::default();
         let shared = Arc::new(Shared { orders, is_closed, wake: Wake::new()? });
         let handle = WeigherHandle(shared.clone());
-        let (guardian, lowered) = (Guardian::start(&ledger)?, HashMap::new());
-        Ok((Self { state, events, shared, orders: None, lowered, guardian, ledger }, handle))
+        let (guardian, changed) = (Guardian::start(&ledger)?, HashMap::new());
+        Ok((Self { state, events, shared, orders: None, changed, guardian, ledger }, handle))
     }
 
     pub fn run(mut self) {
         privileges::schedule(Urgency::Ahead);
         loop {
-            let timeout = self.orders.is_some().then_some(TICK.into());
-            let mut fds = [self.events.as_fd(), self.shared.wake.as_fd()]
-                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            // An interruption only makes for an early turn.
-            let _ = ppoll(&mut fds, timeout, None);
-            if fds[1].any() == Some(true) {
+            let timeout = if self.orders.is_some() { TICK } else { IDLE_PAUSE };
+            if let [_, true] =
+                wait_to_read([self.events.as_fd(), self.shared.wake.as_fd()], timeout)
+            {
                 self.shared.wake.clear();
             }
             if self.shared.is_closed.load(SeqCst) {
                 return;
             }
-            // New ones or not: after such a gap, the guardian may have put every weight back.
-            let are_old =
-                self.orders.as_ref().is_some_and(|it| it.1.elapsed() > ORDERS_LAST * TICK);
-            let result = (are_old.then_some(None).into_iter())
-                .chain(self.shared.orders.take().map(Some))
-                .try_for_each(|orders| self.follow(orders));
-            let pids = self.events.drain();
-            if let Err(error) = result.and(pids.into_iter().try_for_each(|pid| self.reweigh(pid))) {
+            if let Err(error) = self.turn() {
                 self.give_up(&error);
             }
         }
     }
 
+    fn turn(&mut self) -> Result<()> {
+        let pids = self.events.drain();
+        // New ones or not: after such a gap, the guardian may have put every weight back.
+        if self.orders.as_ref().is_some_and(|it| it.1.elapsed() > ORDERS_LAST * TICK) {
+            self.follow(None)?;
+        }
+        if let Some(orders) = self.shared.orders.take() {
+            self.follow(Some(orders))?;
+        }
+        pids.into_iter().try_for_each(|pid| self.reweigh(pid))
+    }
+
     fn follow(&mut self, orders: Option<Orders>) -> Result<()> {
-        let orders = orders.filter(|orders| !orders.weights.is_empty());
+        let orders = orders.filter(|orders| !orders.is_empty());
         if orders.is_some() && !self.guardian.beat() {
             self.guardian = Guardian::start(&self.ledger)?;
             ensure!(self.guardian.beat(), "the guardian of CPU weights does not stay up");
         }
-        let mut pids = Vec::from_iter(self.lowered.keys().copied());
-        pids.extend(orders.iter().flat_map(|orders| orders.roster.awake()));
+        let mut pids = Vec::from_iter(self.changed.keys().copied());
+        pids.extend(
+            orders.iter().flat_map(|orders| orders.roster.awake().chain(orders.roster.hurried)),
+        );
         self.state.table.set_yielding(orders.is_some());
         self.orders = orders.map(|orders| (orders, Instant::now()));
         pids.into_iter().map(|pid| self.reweigh(pid)).fold(Ok(()), Result::and)
@@ -141,10 +161,8 @@ impl Weigher {
         self.undo_inheritance(pid)?;
         // Its statement may end while it is being lowered, before the hooks know to say so.
         for _ in 0..2 {
-            let steps = self.orders.as_ref().and_then(|(orders, _)| {
-                Some(weight::steps_for(orders.weights.of(orders.roster.tier(pid)?)))
-            });
-            self.set(pid, steps.unwrap_or(0)).context("cannot change a backend's CPU weight")?;
+            let steps = self.orders.as_ref().map_or(0, |(orders, _)| orders.steps(pid));
+            self.set(pid, steps).context("cannot change a backend's CPU weight")?;
         }
         Ok(())
     }
@@ -153,32 +171,34 @@ impl Weigher {
         let Some(task) = self.state.table.tasks().get(pid) else { return Ok(()) };
         let Some(parent) = task.take_inheritance() else { return Ok(()) };
         let parent =
-            self.lowered.get(&parent).map(|it| it.original).or_else(|| Original::read(parent));
-        parent.and_then(|parent| parent.of_child(pid)).map_or(Ok(()), |it| it.lower_by(0))?;
+            self.changed.get(&parent).map(|it| it.original).or_else(|| Original::read(parent));
+        parent.and_then(|parent| parent.of_child(pid)).map_or(Ok(()), |it| it.nicer_by(0))?;
         task.set_lowered(false);
         Ok(())
     }
 
-    fn set(&mut self, pid: u32, steps: u8) -> Result<()> {
+    fn set(&mut self, pid: u32, steps: i8) -> Result<()> {
         let task = self.state.table.tasks().get(pid);
         let mark = |lowered| task.inspect(|task| task.set_lowered(lowered));
-        if steps > 0 && !self.lowered.contains_key(&pid) {
+        if steps != 0 && !self.changed.contains_key(&pid) {
             let Some(original) = Original::read(pid) else { return Ok(()) };
             let line = self.ledger.enter(original)?;
-            self.lowered.insert(pid, Lowered { original, line, steps: 0 });
+            self.changed.insert(pid, Changed { original, line, steps: 0 });
         }
-        let Some(lowered) = self.lowered.get_mut(&pid) else { return Ok(()) };
-        if std::mem::replace(&mut lowered.steps, steps) != steps {
+        let Some(changed) = self.changed.get_mut(&pid) else { return Ok(()) };
+        if std::mem::replace(&mut changed.steps, steps) != steps {
             mark(true);
-            lowered.original.lower_by(steps)?;
+            changed.original.nicer_by(steps)?;
         }
         if steps == 0
-            && let Some(Lowered { line, .. }) = self.lowered.remove(&pid)
+            && let Some(Changed { line, .. }) = self.changed.remove(&pid)
         {
             mark(false);
             self.ledger.strike(line);
         }
-        self.state.set_yielding(self.lowered.len());
+        let hurried = self.orders.as_ref().and_then(|(orders, _)| orders.roster.hurried);
+        let is_hurrying = hurried.is_some_and(|pid| self.changed.contains_key(&pid));
+        self.state.set_yielding(self.changed.len() - usize::from(is_hurrying));
         Ok(())
     }
 }

@@ -38,6 +38,8 @@ pub struct Roster {
     pub sightings: Arc<[Sighting]>,
     table: SharedTable,
     pub classes: Arc<Classes>,
+    /// The server's thread that runs the gate's kills, which must not wait behind their victims.
+    pub hurried: Option<u32>,
     server: u32,
     role: Option<fn(Member) -> Option<Role>>,
 }
@@ -81,6 +83,7 @@ impl Census {
             sightings: sightings.into(),
             table: table.clone(),
             classes: classes.clone(),
+            hurried: None,
             server,
             role,
         }
@@ -128,7 +131,7 @@ impl Roster {
     /// It may read `/proc`, once in a task's life if the role can be told.
     pub fn role(&self, pid: u32) -> Option<Role> {
         let task = self.table.tasks().get(pid)?;
-        if task.serves() == Serves::Replica {
+        if task.serves() == Serves::Replica || self.hurried == Some(pid) {
             return Some(Role::Own);
         }
         Role::from_word(task.role.get()).or_else(|| {
@@ -180,9 +183,8 @@ impl Roster {
                 continue;
             };
             let demand = seen.priorities.entry(tier.priority).or_default();
-            if task.activity() != Activity::Asleep {
-                *(if tier.long { &mut demand.long } else { &mut demand.fresh }) += 1.0;
-            }
+            let runnable = f64::from(task.activity() != Activity::Asleep);
+            *(if tier.long { &mut demand.long } else { &mut demand.fresh }) += runnable;
             if self.role(sighting.pid) == Some(Role::Backend) {
                 demand.short += sighting.busy_when_short.div_duration_f64(elapsed);
             }

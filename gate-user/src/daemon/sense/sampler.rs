@@ -275,8 +275,7 @@ impl Sampler {
         progress.cpu += if is_new { work.cpu.min(age) } else { work.cpu };
 
         let backend = self.introduce(pid, &glance)?;
-        let tagged =
-            progress.tags.iter().map(|&tag| table.label(tag).class).fold(Match::NONE, Match::min);
+        let tagged = table.first_class_of(&progress.tags);
         let request = Request { tagged, application: backend.application, ..progress.request };
         let (class, throttles) = table.sort(backend.label(task, scene), &request);
         task.set_login_class(class);

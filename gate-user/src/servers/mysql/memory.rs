@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use gate_common::shape::{Kind, MAX_LENGTH, Statement};
+use procfs::process::Process;
 
 use super::{
     sql,
@@ -215,6 +216,13 @@ impl Layout {
         self.glance_at(self.threads.variable(pid, self.session).filter(|&it| it != 0)?)
     }
 
+    /// The PID of the thread that serves a connection.
+    pub fn thread_of(&self, connection_id: u64) -> Option<u32> {
+        let threads = Process::new(self.server as i32).ok()?.tasks().ok()?;
+        let mut pids = threads.flatten().map(|thread| thread.tid as u32);
+        pids.find(|&pid| self.glance(pid).is_some_and(|it| it.connection_id == connection_id))
+    }
+
     fn glance_at(&self, session: u64) -> Option<Glance> {
         let query_id = self.query_id.unwrap_or_default();
         let offsets = [query_id, self.connection_id, self.query, self.query + 8, self.routine];
@@ -273,17 +281,15 @@ impl Layout {
 
     /// It is a [`Kind::Read`] only if a kill can do it no harm, and otherwise exempt.
     pub fn parse(&self, glance: &Glance, text: &[u8]) -> Statement {
-        let statement = sql::read(text);
-        let is_killable = statement.kind == Kind::Read
+        let (statement, tables) = sql::read(text);
+        let are_tables = |tables: Vec<sql::Table>| {
+            let [name] = self.fields(glance.session, [self.database]).unwrap_or_default();
+            let usual = memory::string(self.server, name, MAX_NAME).unwrap_or_default();
+            let mut views = self.views.lock().unwrap();
+            tables.iter().all(|(schema, name)| views.is_table(schema.unwrap_or(&usual), name))
+        };
+        let is_killable = tables.is_some_and(are_tables)
             && self.is_alone(glance)
-            && self.client(glance).is_some_and(|client| {
-                let (usual, mut views) = (client.database.as_bytes(), self.views.lock().unwrap());
-                sql::tables(text).is_some_and(|tables| {
-                    tables
-                        .iter()
-                        .all(|(schema, name)| views.is_table(schema.unwrap_or(usual), name))
-                })
-            })
             && self.glance_at(glance.session) == Some(*glance);
         Statement { kind: if is_killable { Kind::Read } else { Kind::Exempt }, ..statement }
     }

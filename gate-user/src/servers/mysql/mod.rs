@@ -1,6 +1,8 @@
 //! MySQL and MariaDB: one thread for each connection.
 
+mod account;
 mod admin;
+mod connection;
 mod gauge;
 mod memory;
 mod sql;

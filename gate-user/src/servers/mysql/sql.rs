@@ -33,7 +33,8 @@ enum Token<'s> {
 }
 
 /// Only a read can be stopped without harm once it has begun, so all else is [`Kind::Exempt`].
-pub fn read(sql: &[u8]) -> Statement {
+/// A read comes with its tables and views, if they can be told.
+pub fn read(sql: &[u8]) -> (Statement, Option<Vec<Table<'_>>>) {
     let tokens = tokens(sql);
     let mut statement = Statement::read(&rewrite(&tokens));
     statement.text = statement.text.replace('"', "`");
@@ -47,17 +48,17 @@ pub fn read(sql: &[u8]) -> Statement {
         && is_one_block(&tokens)
         && !reads_catalog(&tokens);
     statement.kind = if is_read { Kind::Read } else { Kind::Exempt };
-    statement
+    (statement, is_read.then(|| tables(&tokens)).flatten())
 }
 
 /// A table's schema, if the statement names one, and its name.
-type Table<'s> = (Option<&'s [u8]>, &'s [u8]);
+pub type Table<'s> = (Option<&'s [u8]>, &'s [u8]);
 
-/// The tables and views of a read that has one `SELECT`. None if they cannot be told.
-pub fn tables(sql: &[u8]) -> Option<Vec<Table<'_>>> {
+/// Of a read that has one `SELECT`.
+fn tables<'s>(tokens: &[Token<'s>]) -> Option<Vec<Table<'s>>> {
     use Token::{Name, Sign, Value, Word};
     let is = |token, words| matches!(token, Word(word) if is_among(word, words));
-    let code = code(&tokens(sql));
+    let code = code(tokens);
     let (mut depth, mut is_in_from, mut tables) = (0, false, Vec::new());
     for at in code.iter().position(|&token| is(token, "select"))?..code.len() {
         let (before, token) = (code[at - 1], code[at]);
@@ -238,7 +239,7 @@ mod tests {
     use super::*;
 
     fn parse(sql: &str) -> Statement {
-        read(sql.as_bytes())
+        read(sql.as_bytes()).0
     }
 
     #[test]
@@ -296,7 +297,8 @@ mod tests {
             ("select * from t join (u, v)", None),
             ("select * from s.1st", None),
         ] {
-            let listed = tables(sql.as_bytes()).map(|it| Vec::from_iter(it.into_iter().map(show)));
+            let listed =
+                tables(&tokens(sql.as_bytes())).map(|it| Vec::from_iter(it.into_iter().map(show)));
             assert_eq!(listed.map(|it| it.join(" ")).as_deref(), expected, "{sql}");
         }
     }
@@ -330,14 +332,14 @@ mod tests {
         ) {
             let sql = format!("select {} from t", places.join(" like "));
             for length in 0..=sql.len() {
-                let text = read(&sql.as_bytes()[..length]).text;
+                let text = read(&sql.as_bytes()[..length]).0.text;
                 prop_assert!(!text.contains("sec") && !text.contains('7'), "{sql}: {text}");
             }
         }
 
         #[test]
         fn any_bytes_can_be_read(bytes: Vec<u8>) {
-            prop_assert!(read(&bytes).text.len() <= 3 * bytes.len() + 4);
+            prop_assert!(read(&bytes).0.text.len() <= 3 * bytes.len() + 4);
         }
     }
 }
