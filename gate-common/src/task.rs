@@ -144,6 +144,11 @@ impl Task {
         self.has(LONG)
     }
 
+    /// Whether it is so new that its CPU time is no statement's.
+    pub fn is_starting_up(&self) -> bool {
+        self.cpu.get() < self.cpu_before.get()
+    }
+
     /// Whether a request has come, and no byte of its reply has left.
     pub fn is_unanswered(&self) -> bool {
         self.has(UNANSWERED)

@@ -186,9 +186,34 @@ impl Roster {
             let runnable = f64::from(task.activity() != Activity::Asleep);
             *(if tier.long { &mut demand.long } else { &mut demand.fresh }) += runnable;
             if self.role(sighting.pid) == Some(Role::Backend) {
-                demand.short += sighting.busy_when_short.div_duration_f64(elapsed);
+                // Most backends of brief connections are gone by the tick, and their times too.
+                let least = if task.is_starting_up() { runnable } else { 0.0 };
+                demand.short += sighting.busy_when_short.div_duration_f64(elapsed).max(least);
             }
         }
         seen
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::TICK;
+
+    /// Taken for the starts of long statements, they would use up the share of those that yield.
+    #[test]
+    fn backends_that_are_starting_up_count_as_short_work() {
+        let table = SharedTable::detached();
+        let classes = Classes::new(toml::from_str("name = 'a'\nport = 1").unwrap()).into();
+        let tasks = table.tasks();
+        for task in [tasks.enrol_new(1), tasks.enrol_new(2), tasks.enrol(3, Nanos::millis(900))] {
+            task.role.set(Role::Backend.into());
+            task.wake(Nanos(0));
+            tasks.stir(task.pid());
+        }
+        let roster = Census::default().take(&table, &classes, 0, Nanos(0));
+        let seen = roster.contenders(TICK, Duration::ZERO);
+        let demands = Vec::from_iter(seen.priorities.values().map(|it| (it.fresh, it.short)));
+        assert_eq!(demands, [(3.0, 2.0)]);
     }
 }
