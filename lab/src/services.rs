@@ -58,7 +58,7 @@ impl Kind {
 pub struct Service {
     pub kind: Kind,
     pub destination: Destination,
-    process: Process,
+    pub process: Process,
     command: Command,
     lab_dir: PathBuf,
     turns_per_second: f64,

@@ -11,7 +11,7 @@ use lab::{
     Lab,
     client::{Arrivals, Load, Pool, Step},
     network::Family,
-    process::{Process, Run},
+    process::{Process, Run, Signal},
     services::Kind,
     terminal::Terminal,
     wait,
@@ -140,4 +140,19 @@ fn nothing_is_parked_in_a_pipeline_or_a_transaction() -> Result<()> {
     assert_eq!(after.parked_requests, before.parked_requests);
     assert!(!top.screen().contents().contains("secret"));
     transactions.abandon()
+}
+
+/// To Redis, a second SIGINT means to end at once.
+#[test]
+fn a_sigint_while_slow_commands_wait_leaves_redis_its_final_save() -> Result<()> {
+    let mut lab = Lab::serving(&[Kind::Redis], None)?;
+    lab.fill_redis(600_000)?;
+    lab.ask("CONFIG SET save '3600 100000000'")?;
+    let gate = lab.gate()?;
+    let _pools = (Pool::looping(&lab, 4, KEYS.into())?, Pool::looping(&lab, 1, GET.into())?);
+    gate.wait_until("they take turns", |it| it.parked_requests >= 8 && it.waiters >= 2)?;
+    lab.services[0].process.signal(Signal::SIGINT)?;
+    lab.services[0].process.finish()?;
+    assert!(lab.dir().join("redis/dump.rdb").exists());
+    Ok(())
 }
