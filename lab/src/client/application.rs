@@ -1,10 +1,10 @@
 //! Several loads at once, each through a client of its own: the lab's, pgbench, or a real driver.
 
-use std::{cell::RefCell, fmt};
+use std::{cell::RefCell, fmt, time::Duration};
 
 use anyhow::Result;
 
-use super::{Connections, Report, Requests, program::Program, requests::PING, script::Scripted};
+use super::{Connections, Report, Requests, program::Program, script::Scripted};
 use crate::{
     Lab,
     calibration::count_rows,
@@ -124,7 +124,9 @@ impl Application {
 
     fn open(&self, lab: &Lab, part: &Part) -> Result<Ready> {
         let (clients, target) = (&lab.clients, part.destination(lab));
-        let warm_up = if lab.services.is_empty() { &part.warm_up } else { PING };
+        // MySQL's sessions queue for each other when they first open a table.
+        let least = lab.cpu_query(Duration::from_micros(10));
+        let warm_up = if lab.services.is_empty() { &part.warm_up } else { &least };
         Ok(match part.client {
             Client::Pooled => {
                 Ready::Own(Connections::pool(clients, target, part.connections)?.warm_up(warm_up)?)
