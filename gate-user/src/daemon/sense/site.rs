@@ -52,7 +52,8 @@ impl Site {
 /// Keeps other daemons off a port. An abstract socket belongs to the calling thread's network
 /// namespace, as the port does, and goes with the daemon.
 pub fn lock(port: u16) -> Result<UnixDatagram> {
-    let lock = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("dbweir/{port}"))?);
-    lock.ok()
-        .with_context(|| format!("another dbweir already gates port {port}; stop that one first"))
+    let name = format!("dbweir/{port}");
+    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?).ok().with_context(|| {
+        format!("another dbweir already gates port {port}; stop that one first (`ss -xap src @{name}` names it)")
+    })
 }

@@ -1,5 +1,8 @@
 //! MySQL's SQL. Its values and quotes are rewritten as PostgreSQL has them, so that one scanner
 //! finds the shapes of both.
+//!
+//! The tokens must be the server's own, or a value would show or a dump be killed. `sqlparser`'s
+//! are not: it takes `0b101` and some comments for names, and drops the marks of `/*! … */`.
 
 use gate_common::shape::{Kind, MAX_LENGTH, Statement};
 
