@@ -20,7 +20,7 @@ use self::judge::{Judge, Threads};
 use crate::{
     admission::{Backoff, Bucket},
     kernel::{
-        clock::Now,
+        clock::{Now, thread_cpu_time},
         privileges::{self, Urgency},
         table::{PidRing, SharedStatements, SharedTable},
     },
@@ -36,7 +36,7 @@ const ALERT_PAUSE: Duration = Duration::from_micros(400);
 const ALERT_FOR: Duration = Duration::from_secs(1);
 /// However busy the server is, the thread takes no more than this share of its CPUs, and no more
 /// than this much of one: it runs ahead of everything else there.
-const MAX_SHARE: f64 = 0.15;
+const MAX_SHARE: f64 = 0.25;
 const MAX_CPUS: f64 = 0.8;
 const AVERAGED_OVER: Duration = Duration::from_millis(50);
 /// While there is nothing to judge, the connection is checked this often.
@@ -148,6 +148,7 @@ impl Worker {
         let judge = Judge::new(&self.layout, &self.tasks, &self.table);
         let (mut threads, mut alert_until) = (Threads::new(), Instant::now());
         let mut budget = Bucket::full(MAX_SHARE, AVERAGED_OVER, Instant::now());
+        let mut cpu_time = thread_cpu_time();
         loop {
             while let Some(pid) = admin.take_answer()? {
                 self.tasks.held().release(pid);
@@ -174,7 +175,9 @@ impl Worker {
             if round.has_local_victim {
                 alert_until = now.instant + ALERT_FOR;
             }
-            budget.charge(now.instant.elapsed(), Instant::now());
+            // By the clock a round can be long, since its reads wait for the server's memory map.
+            let before = std::mem::replace(&mut cpu_time, thread_cpu_time());
+            budget.charge(cpu_time - before, Instant::now());
             thread::sleep(AVERAGED_OVER.mul_f64((-budget.level()).max(0.0)));
             let is_alert = now.instant < alert_until || admin.unanswered() > 0;
             let pause = if is_alert { ALERT_PAUSE } else { CALM_PAUSE };
