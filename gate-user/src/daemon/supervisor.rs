@@ -203,11 +203,13 @@ impl Supervisor {
 
     /// Applies the file, or if anything is wrong with it, nothing. Says what has changed.
     pub fn reload(&mut self) -> Result<Vec<String>> {
-        let file = self
-            .file
-            .as_ref()
-            .context("the daemon was started with --port, so it has no file to reload")?;
-        let config = Config::load(file)?;
+        let config = match &self.file {
+            Some(file) => Config::load(file)?,
+            None => {
+                let gates = self.gates.iter().map(|it| it.configured.clone()).collect();
+                Config { gates, ..Config::default() }
+            }
+        };
         let mut prepared = Vec::new();
         for gate in config.gates {
             let is_new =

@@ -97,3 +97,12 @@ fn the_off_switch_works_even_if_it_cannot_be_saved() -> Result<()> {
     assert_eq!(gate.status()?.mode, "observe");
     Ok(())
 }
+
+#[test]
+fn a_reload_undoes_it_with_no_file_too() -> Result<()> {
+    let lab = Lab::start()?;
+    let gate = lab.gate()?;
+    gate.set("mode=observe")?;
+    assert_eq!(gate.command("reload")?.run()?, "main: mode is now enforce (was observe)\n");
+    Ok(())
+}
