@@ -219,7 +219,7 @@ impl<T> Gate<T> {
         };
         let unless = |open: bool, width| if open { Slots::OPEN } else { width };
         let widths = [
-            unless(self.steps_aside(now), limit),
+            unless(self.steps_aside(now), fixed.unwrap_or(self.law.limit_for_newcomers())),
             unless(pacing == Pacing::Off, limit),
             // Each request must come by the daemon, so that the one before it has been charged.
             unless(!parks_requests, if enforcing { 0 } else { self.bucket.width() }),

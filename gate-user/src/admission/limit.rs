@@ -132,6 +132,12 @@ impl Law {
         self.limit.round() as u32
     }
 
+    /// A convoy is cured by making its transactions wait. New connections have no part in it.
+    pub fn limit_for_newcomers(&self) -> u32 {
+        let least = if self.aim == Aim::Convoy { floor(self.cpus, Aim::Loose) } else { 0.0 };
+        self.limit.max(least).round() as u32
+    }
+
     /// The time between grants. Sleepers that were let in together would wake together, for ever.
     pub fn spacing(&self) -> Duration {
         self.sleep.mul_f64(SPACING / self.limit)

@@ -17,6 +17,20 @@ fn no_statement_is_parked_however_busy_its_pool() {
 }
 
 #[test]
+fn a_convoys_low_limit_does_not_hold_up_new_connections() {
+    let (mut sim, at_rest) = (Sim::new(1.0), Sim::new(1.0).gate.plan().limit);
+    sim.tamper = |seen| seen.blocked = 50;
+    sim.burst(Job::pooled(millis(1)), 8);
+    let widths = (0..200).map(|_| {
+        sim.run(0.1);
+        sim.gate.plan().widths
+    });
+    let in_convoy = Vec::from_iter(widths.filter(|&[_, requests, _]| requests < at_rest));
+    assert!(!in_convoy.is_empty(), "parking was never tried");
+    assert!(in_convoy.iter().all(|&[newcomers, ..]| newcomers == at_rest), "{in_convoy:?}");
+}
+
+#[test]
 fn a_fixed_limit_holds_for_statements_that_sleep() {
     for sleep in [5, 200] {
         let (mut sim, job) =
