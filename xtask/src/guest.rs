@@ -51,18 +51,20 @@ impl Machine {
     ) -> Result<()> {
         let (release, start) = (&kernel.release, Instant::now());
         eprintln!("Booting Linux {release}");
-        let (emulator, console): (&[_], _) = match self.architecture {
-            Architecture::Amd64 => (&["qemu-system-x86_64"], "ttyS0"),
+        // Emulation needs no privilege, and works inside a virtual machine.
+        let (emulator, console) = match self.architecture {
+            // Linux patches its running code by way of a breakpoint, whenever a hook or a quota is
+            // set. With a thread for each CPU, qemu may go on running that breakpoint: a panic.
+            Architecture::Amd64 => ("qemu-system-x86_64 -accel tcg,thread=single", "ttyS0"),
             Architecture::Arm64 => {
-                (&["qemu-system-aarch64", "-M", "virt", "-cpu", "neoverse-n1"], "ttyAMA0")
+                ("qemu-system-aarch64 -accel tcg -M virt -cpu neoverse-n1", "ttyAMA0")
             }
         };
         let output = Command::new("timeout")
             // In the foreground, Ctrl-C reaches the guest too.
             .args(["--foreground", "--kill-after=5", HANG])
-            .args(emulator)
-            // Emulation needs no privilege, and works inside a virtual machine.
-            .args(["-accel", "tcg", "-smp", &self.cpus.to_string(), "-m", "1536", "-no-reboot"])
+            .args(emulator.split(' '))
+            .args(["-smp", &self.cpus.to_string(), "-m", "1536", "-no-reboot"])
             .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"])
             .args(["-append", &format!("console={console} {BOOT_OPTIONS} {options}")])
             .arg("-kernel")
