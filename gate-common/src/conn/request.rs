@@ -92,7 +92,12 @@ impl Conn {
         }
         let is_plaintext_login =
             self.answers == 0 && protocol.read_login(&mut self.reader, &request);
-        self.begin_request(from_idle, tls::is_record(&request), env);
+        let encrypted = tls::is_record(&request);
+        self.begin_request(from_idle, encrypted, env);
+        let is_unreadable = encrypted && (table.is_probe_resting() || self.tls.is_none());
+        if is_unreadable && !from_idle && !self.settled {
+            self.end_unreadable_request(env);
+        }
         if is_plaintext_login && table.checks_logins(env.now()) {
             self.release(env);
             (self.lane, self.expected) = (Lane::Newcomers, segment.seq);
@@ -146,6 +151,16 @@ impl Conn {
             env.stats().failed_open(FailOpen::ReplayMissed);
         }
         if admit::is_still_parked(env, entry) { Action::Drop } else { Action::Pass }
+    }
+
+    /// Where no reply says that the server is idle, the client's next turn is the sign that a
+    /// newcomer has been answered.
+    fn end_unreadable_request(&mut self, env: &impl Env) {
+        self.answers += u8::from(self.answers == 1);
+        let has_slot = self.entry(env.table()).is_some_and(|it| it.lane() == Lane::Newcomers);
+        if has_slot && !self.is_newcomer(env) {
+            self.release(env);
+        }
     }
 
     fn choose_lane(&mut self, from_idle: bool, begun: bool, env: &impl Env) -> Action {

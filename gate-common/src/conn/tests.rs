@@ -176,6 +176,26 @@ fn an_unreadable_stream_is_counted_and_never_parked() {
 }
 
 #[test]
+fn a_busy_newcomer_settles_although_the_probe_rests() {
+    const RECORD: [u8; 10] = [0x17, 3, 3, 0, 5, 0, 0, 0, 0, 0];
+    for has_seen_login in [false, true] {
+        let mut session = Session::connect();
+        if has_seen_login {
+            session.query();
+        }
+        session.host.table.set_probe_resting(true);
+        for expected in [Some(State::Holding), Some(State::Holding), None, None] {
+            let request = session.next();
+            assert_eq!(session.conn.receive(&request, &RECORD[..], &session.host), Action::Pass);
+            assert_eq!(session.state(), expected, "{has_seen_login}");
+            session.delivered = session.client;
+            session.pass_time(Nanos(NEW_UNTIL_SERVED.0 / 2));
+            session.answer(Status::Other);
+        }
+    }
+}
+
+#[test]
 fn a_newcomer_that_pauses_is_counted_when_it_works_and_a_busy_one_soon_settles() {
     let mut session = Session::connect();
     (0..2).for_each(|_| _ = session.query());
