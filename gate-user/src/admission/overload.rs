@@ -95,7 +95,9 @@ impl Overload {
     /// True if waiting is futile. Under a `fixed` limit it can be, although the CPUs have room.
     pub fn update(&mut self, seen: Arrivals, load: &Load, fixed: Option<u32>) -> bool {
         let before = std::mem::replace(&mut self.in_service, seen.in_service);
-        let served = seen.established as f64 + f64::from(before) - f64::from(seen.in_service);
+        // Idle newcomers that ask again are back in service, which undoes nothing that was done.
+        let served = (seen.established + u64::from(before)).saturating_sub(seen.in_service.into());
+        let served = served as f64;
         self.offered = FADE * self.offered + seen.offered as f64;
         self.served = FADE * self.served + served;
         self.left = FADE * self.left + seen.left as f64;
@@ -155,6 +157,24 @@ impl Overload {
         // What this overload showed must not count against the next burst.
         if self.last_drop.is_some() {
             *self = Self { in_service: self.in_service, ..Self::default() };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::TICK;
+
+    #[test]
+    fn a_new_pool_that_sets_to_work_does_not_make_waiting_seem_futile() {
+        let load = Load { ran: TICK, waited: 15 * TICK, ..Load::idle(1.0) };
+        let mut overload = Overload::default();
+        // Its 16 connections were idle before the first tick. Five more arrive in each.
+        for tick in 1..=15 {
+            let seen =
+                Arrivals { offered: 5, waiters: 5 * tick, in_service: 16, ..Arrivals::default() };
+            assert!(!overload.update(seen, &load, None), "at tick {tick}");
         }
     }
 }
