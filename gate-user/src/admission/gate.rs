@@ -164,7 +164,8 @@ impl<T> Gate<T> {
             finished: newcomers.finished + requests.finished,
             held: newcomers.held + requests.held,
             waiting: (newcomers_wait || requests_wait) && is_auto,
-            over_limit: newcomers.holders.max(requests.holders) > self.plan.limit + 1,
+            over_limit: (self.plan.widths.iter().zip([newcomers, requests]))
+                .any(|(&width, lane)| lane.holders.saturating_sub(width) > 1),
         };
         self.bystanders.update(&usage);
         let aim = match self.overload.state() {
