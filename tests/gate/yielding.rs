@@ -280,6 +280,7 @@ fn nothing_is_given_away_to_a_neighbour() -> Result<()> {
     let _hog = lab.hog(&lab.cgroup().child("hog").make()?)?;
     let _reports = reports(&lab, 4)?;
     let (_lookups, gate) = (lookups(&lab)?, lab.gate()?);
-    thread::sleep(ms(1000));
+    // The gate weighs its neighbours over some two seconds.
+    thread::sleep(ms(2000));
     nothing_yields(&lab, &gate)
 }

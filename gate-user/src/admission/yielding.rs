@@ -41,6 +41,9 @@ pub struct Demand {
     /// At its end: those within their quantum, whether they will end so or not, and those past it.
     pub fresh: f64,
     pub long: f64,
+    /// The CPUs that went to statements that ended short, and to the rest.
+    pub short_cpus: f64,
+    pub other_cpus: f64,
 }
 
 /// Who wanted the CPUs during a tick.
@@ -92,6 +95,8 @@ impl Recent {
         smooth(&mut self.mean.short, now.short);
         smooth(&mut self.mean.fresh, now.fresh);
         smooth(&mut self.mean.long, now.long);
+        smooth(&mut self.mean.short_cpus, now.short_cpus);
+        smooth(&mut self.mean.other_cpus, now.other_cpus);
         let renew = |ticks: u32, is_seen| if is_seen { MEMORY } else { ticks.saturating_sub(1) };
         self.expected_for = renew(self.expected_for, seen.is_some());
         self.short_expected_for = renew(self.short_expected_for, now.short > 0.0);
@@ -100,6 +105,15 @@ impl Recent {
 
     fn fresh(&self) -> f64 {
         self.mean.fresh.max(self.mean.short)
+    }
+
+    /// How many tasks the long statements must hold their own against.
+    fn rivals(&self) -> f64 {
+        let Demand { short, short_cpus, other_cpus, .. } = self.mean;
+        // Short ones that leave most of the CPU time to others cannot starve them, however many wait.
+        let appetite = (short_cpus / other_cpus.max(f64::EPSILON)).min(1.0);
+        // The rest will turn long too. Letting them overtake would only make the slowest later.
+        short * appetite + (self.fresh() - short)
     }
 }
 
@@ -139,9 +153,7 @@ impl Yielding {
             behind -= fresh + recent.long_now;
             let of_short = ceiling.min(budget / fresh.max(MIN_TASKS));
             let for_long = if recent.short_expected_for > 0 {
-                // Those in their first quantum have a part of the long statements' share already.
-                let starting = fresh - recent.mean.short;
-                (of_short * (recent.mean.short - starting) + own).max(of_short * MIN_TASKS)
+                (of_short * recent.rivals() + own).max(of_short * MIN_TASKS)
             } else {
                 budget
             };

@@ -185,11 +185,19 @@ impl Roster {
             let demand = seen.priorities.entry(tier.priority).or_default();
             let runnable = f64::from(task.activity() != Activity::Asleep);
             *(if tier.long { &mut demand.long } else { &mut demand.fresh }) += runnable;
+            let cpus = sighting.cpu.div_duration_f64(elapsed);
+            let (mut short, mut short_share) = (0.0, 0.0);
             if self.role(sighting.pid) == Some(Role::Backend) {
+                short = sighting.busy_when_short.div_duration_f64(elapsed);
+                short_share = sighting.busy_when_short.div_duration_f64(sighting.busy).min(1.0);
                 // Most backends of brief connections are gone by the tick, and their times too.
-                let least = if task.is_starting_up() { runnable } else { 0.0 };
-                demand.short += sighting.busy_when_short.div_duration_f64(elapsed).max(least);
+                if task.is_starting_up() {
+                    (short, short_share) = (short.max(runnable), 1.0);
+                }
             }
+            demand.short += short;
+            demand.short_cpus += cpus * short_share;
+            demand.other_cpus += cpus * (1.0 - short_share);
         }
         seen
     }

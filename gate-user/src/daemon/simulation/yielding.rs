@@ -61,6 +61,18 @@ fn nothing_is_given_away_to_a_neighbour() {
     }
 }
 
+/// Those in their first quantum would overtake them, and no short statement would gain by it.
+#[test]
+fn statements_that_are_barely_long_keep_their_pace() {
+    for (sessions, cost) in [(4, 6), (10, 5), (10, 8)] {
+        let [_, queries] = against_no_gate(1.0, |sim| {
+            sim.burst(pool(LOOKUPS, 50, 100, 1), 2);
+            sim.burst(pool(REPORTS, 50, 0, cost), sessions);
+        });
+        assert!(queries.0 < 1.25, "{sessions} sessions of {cost} ms: {queries:?}");
+    }
+}
+
 proptest! {
     #![proptest_config(cases(12))]
 
