@@ -1,6 +1,16 @@
 //! What an operator sees: errors, the status and the metrics.
 
-use std::{path::Path, process::Command};
+use std::{
+    os::{
+        linux::net::SocketAddrExt,
+        unix::{
+            fs::fchown,
+            net::{SocketAddr, UnixDatagram},
+        },
+    },
+    path::Path,
+    process::Command,
+};
 
 use anyhow::Result;
 use lab::{
@@ -94,6 +104,19 @@ fn run_on_a_port_that_has_a_gate() -> Result<()> {
     assert_fails(&lab, dbweir(&lab, "run")?.args(["--port", &port]), &["already", &port])?;
     lab.connect()?;
     gate.wait_until("the first gate counts the connection", |status| status.offered == 1)?;
+    Ok(())
+}
+
+#[test]
+fn run_although_an_ordinary_user_holds_the_ports_lock() -> Result<()> {
+    let lab = Lab::start()?;
+    let name = SocketAddr::from_abstract_name(format!("dbweir/{PORT}"))?;
+    let lock = lab.network.server.within(|| Ok(UnixDatagram::bind_addr(&name)?))?;
+    fchown(&lock, Some(1000), None)?;
+    let mut gate = lab.gate()?;
+    gate.daemon.wait_for_log("another user holds")?;
+    lab.connect()?;
+    gate.wait_until("the gate counts the connection", |status| status.offered == 1)?;
     Ok(())
 }
 

@@ -77,7 +77,7 @@ impl Running {
         let (Site { namespace, server }, port, mounts) = (site, config.port(), &host.mounts);
         namespace.enter(|| {
             privileges::schedule(Urgency::Ahead);
-            let _lock = (!namespace.is_own()).then(|| site::lock(port)).transpose()?;
+            let _lock = if namespace.is_own() { None } else { site::lock(port)? };
             let (mut hooks, maps) = Hooks::load(port)?;
             let (sched_source, tracing) = measure_scheduler(&mut hooks, host.sched_source)?;
             let (cpus, table) = (server.cpus(mounts)?, maps.table);

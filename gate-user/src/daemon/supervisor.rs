@@ -58,7 +58,7 @@ pub struct Supervised {
     running: Result<Running, String>,
     next_try: Instant,
     recorder: Recorder,
-    _lock: UnixDatagram,
+    _lock: Option<UnixDatagram>,
 }
 
 impl Supervised {

@@ -21,7 +21,7 @@ pub mod privileges;
 pub mod quota;
 pub mod replay;
 pub mod sched;
-mod sock_diag;
+pub mod sock_diag;
 pub mod symbols;
 pub mod table;
 pub mod task;

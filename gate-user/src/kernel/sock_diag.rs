@@ -1,14 +1,19 @@
-//! Lists the TCP sockets on a port, in the calling thread's network namespace.
+//! Lists sockets, in the calling thread's network namespace.
 
 use std::net::SocketAddr;
 
 use anyhow::Result;
+use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::{
     SockDiagMessage,
     constants::{AF_INET, AF_INET6, IPPROTO_TCP},
     inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags},
+    unix::{
+        self, ShowFlags, UnixRequest,
+        nlas::{Nla, UnixDiagName},
+    },
 };
-use nix::libc;
+use nix::{libc, unistd::Uid};
 
 use super::netlink::Netlink;
 
@@ -37,6 +42,31 @@ pub fn sockets(port: u16, states: StateFlags) -> Result<Vec<InetResponse>> {
         }
     }
     Ok(found)
+}
+
+/// The users who have bound a Unix socket to this abstract name.
+pub fn owners_of_abstract(name: &str) -> Result<Vec<Uid>> {
+    // The crate lacks `UDIAG_SHOW_UID` and `UNIX_DIAG_UID`.
+    const SHOW_UID: ShowFlags = ShowFlags::from_bits_retain(0x40);
+    const UID: u16 = 7;
+    let request = SockDiagMessage::UnixRequest(UnixRequest {
+        state_flags: unix::StateFlags::from_bits_retain(u32::MAX),
+        inode: 0,
+        show_flags: ShowFlags::NAME | SHOW_UID,
+        cookie: [0xff; 8],
+    });
+    let name = UnixDiagName::Abstract(name.into());
+    let sockets = Netlink::open(libc::NETLINK_SOCK_DIAG)?.dump(request)?.into_iter();
+    let attributes = sockets.flat_map(|answer| match answer {
+        SockDiagMessage::UnixResponse(socket) if socket.name() == Some(&name) => socket.nlas,
+        _ => Default::default(),
+    });
+    let owners = attributes.filter(|it: &Nla| it.kind() == UID).map(|attribute| {
+        let mut uid = [0; 4];
+        attribute.emit_value(&mut uid);
+        Uid::from_raw(u32::from_ne_bytes(uid))
+    });
+    Ok(owners.collect())
 }
 
 /// The remote end, then the local one.

@@ -5,12 +5,15 @@ use std::os::{
     unix::net::{SocketAddr, UnixDatagram},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use nix::unistd::geteuid;
+use tracing::warn;
 
 use crate::kernel::{
     cgroup::Mounts,
     discover::{self, Server},
     netns::Namespace,
+    sock_diag,
 };
 
 /// These only hold a published port on the host. Its traffic goes past them, to the container.
@@ -51,9 +54,20 @@ impl Site {
 
 /// Keeps other daemons off a port. An abstract socket belongs to the calling thread's network
 /// namespace, as the port does, and goes with the daemon.
-pub fn lock(port: u16) -> Result<UnixDatagram> {
+///
+/// Anybody may bind such a name. None if another user has, who must not keep the gate from starting.
+pub fn lock(port: u16) -> Result<Option<UnixDatagram>> {
     let name = format!("dbweir/{port}");
-    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?).ok().with_context(|| {
-        format!("another dbweir already gates port {port}; stop that one first (`ss -xap src @{name}` names it)")
-    })
+    if let Ok(lock) = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?) {
+        return Ok(Some(lock));
+    }
+    let owners = sock_diag::owners_of_abstract(&name).unwrap_or_default();
+    ensure!(
+        !owners.is_empty() && owners.iter().all(|&user| !user.is_root() && user != geteuid()),
+        "another dbweir already gates port {port}; stop that one first (`ss -xap src @{name}` names it)"
+    );
+    warn!(
+        "another user holds the socket @{name}, so a second dbweir would not be kept off port {port}"
+    );
+    Ok(None)
 }
