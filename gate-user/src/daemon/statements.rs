@@ -78,7 +78,7 @@ impl Statements {
     }
 
     /// Turns to another server.
-    pub fn follow(&mut self, protocol: Protocol, pid: u32, sees_tasks: bool) {
+    pub fn follow(&mut self, protocol: Protocol, pid: u32, sees_tasks: bool, gate: &str) {
         self.server = Layout::exists_for(protocol).then(|| Server {
             pid,
             protocol,
@@ -94,6 +94,10 @@ impl Statements {
         self.enforcer.forget(&self.table);
         self.tasks.announce_starts(false);
         self.enforcer.start_afresh();
+        // Reading its program takes some 10 ms, which a tick would take ahead of the database.
+        if let Some(server) = &mut self.server {
+            server.retry(&self.table, gate);
+        }
     }
 
     pub fn tick(

@@ -303,7 +303,7 @@ impl Watcher {
             time_wait.catch_up(self.state.port)?;
         }
         let probe = Probe::start(&server, &self.state, &mut self.parts.hooks);
-        self.parts.statements.follow(protocol, pid, self.sees_tasks());
+        self.parts.statements.follow(protocol, pid, self.sees_tasks(), self.classes.config.name());
         let commands = (protocol == Protocol::Redis).then(|| self.follow_commands(pid));
         self.disk.follow((protocol == Protocol::Postgres).then_some(pid));
         self.state.table.answered();
