@@ -27,8 +27,10 @@ impl<'t> Title<'t> {
         // From the end, since a user or a database may be named like a host.
         let host = rest.split(' ').rfind(|word| is_host(word));
         let (who, activity) = host.and_then(|host| rest.rsplit_once(host)).unwrap_or((rest, ""));
-        // The cluster's name comes first, if it has one.
-        let who = who.split_once(": ").map_or(who, |(_, who)| who).trim_end();
+        // The cluster's name comes first, if it has one. Two more words follow it in a client's title.
+        let who = who.trim_end();
+        let unnamed = who.split_once(": ").map(|(_, who)| who);
+        let who = unnamed.filter(|it| host.is_none() || it.contains(' ')).unwrap_or(who);
         if let Some(leader) = who.strip_prefix("parallel worker for PID ") {
             return Some(Self::Worker { leader: leader.parse().ok()? });
         }
@@ -79,10 +81,12 @@ mod tests {
     }
 
     #[test]
-    fn a_database_may_be_named_like_a_host() {
-        let session = Session { user: "app", database: "shop(2)", address: None, activity: "idle" };
-        let title = Title::parse("postgres: app shop(2) [local] idle");
-        assert_eq!(title, Some(Title::Backend(session)));
+    fn a_database_may_be_named_like_a_host_or_a_cluster() {
+        for database in ["shop(2)", "shop: old"] {
+            let session = Session { user: "app", database, address: None, activity: "idle" };
+            let title = format!("postgres: app {database} [local] idle");
+            assert_eq!(Title::parse(&title), Some(Title::Backend(session)));
+        }
     }
 
     #[test]
