@@ -28,6 +28,8 @@ use super::account::Account;
 /// A server that is overloaded is slow to greet.
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_PACKET: u32 = 1 << 20;
+/// A login takes up to four: a change of method, its challenge, the password and the answer.
+const MAX_LOGIN_ROUNDS: usize = 8;
 const CAPABILITIES: CapabilityFlags =
     CapabilityFlags::CLIENT_PROTOCOL_41.union(CapabilityFlags::CLIENT_SECURE_CONNECTION);
 const CLOSED: &str = "the server has closed the daemon's connection";
@@ -40,8 +42,6 @@ const ERR: u8 = 0xff;
 
 pub struct Connection {
     socket: UnixStream,
-    /// Empty until the daemon has answered the greeting.
-    capabilities: CapabilityFlags,
     decoder: ChunkDecoder,
     received: BytesMut,
     /// The start of a packet.
@@ -56,12 +56,12 @@ impl Connection {
         socket.set_read_timeout(Some(TIMEOUT))?;
         socket.set_write_timeout(Some(TIMEOUT))?;
         let (decoder, received, packet) = Default::default();
-        let capabilities = CapabilityFlags::empty();
-        Ok(Self { socket, capabilities, decoder, received, packet, sequence: 0 })
+        Ok(Self { socket, decoder, received, packet, sequence: 0 })
     }
 
     pub fn greeting(&mut self) -> Result<HandshakePacket<'static>> {
-        Ok(ParseBuf(&self.receive()?).parse::<HandshakePacket>(())?.into_owned())
+        let packet = self.receive_with(CapabilityFlags::empty())?;
+        Ok(ParseBuf(&packet).parse::<HandshakePacket>(())?.into_owned())
     }
 
     pub fn log_in(&mut self, greeting: &HandshakePacket, account: &Account) -> Result<()> {
@@ -80,9 +80,8 @@ impl Connection {
             MAX_PACKET,
         )
         .serialize(&mut response);
-        self.capabilities = CAPABILITIES;
         self.send(1, [&response])?;
-        loop {
+        for _ in 0..MAX_LOGIN_ROUNDS {
             let packet = self.receive()?;
             let step = match &*packet {
                 [OK, ..] => return Ok(()),
@@ -95,6 +94,7 @@ impl Connection {
             };
             self.send(self.sequence.wrapping_add(1), step.data())?;
         }
+        bail!("its login does not come to an end")
     }
 
     /// The rows as they are sent, each value behind its length.
@@ -142,11 +142,15 @@ impl Connection {
         }
     }
 
-    /// An error from the server becomes the error.
     fn receive(&mut self) -> Result<Vec<u8>> {
+        self.receive_with(CAPABILITIES)
+    }
+
+    /// An error from the server becomes the error. Its form depends on what has been agreed.
+    fn receive_with(&mut self, capabilities: CapabilityFlags) -> Result<Vec<u8>> {
         let packet = self.next_packet()?.context("it does not answer")?;
         if packet.first() == Some(&ERR) {
-            bail!("{}", ParseBuf(&packet).parse::<ErrPacket>(self.capabilities)?);
+            bail!("{}", ParseBuf(&packet).parse::<ErrPacket>(capabilities)?);
         }
         Ok(packet)
     }

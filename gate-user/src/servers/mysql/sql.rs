@@ -35,8 +35,8 @@ enum Token<'s> {
     Sign(u8),
 }
 
-/// Only a read can be stopped without harm once it has begun, so all else is [`Kind::Exempt`].
-/// A read comes with its tables and views, if they can be told.
+/// Only a read can be stopped without harm once it has begun. Such a one comes with its tables and
+/// views, if they can be told.
 pub fn read(sql: &[u8]) -> (Statement, Option<Vec<Table<'_>>>) {
     let tokens = tokens(sql);
     let mut statement = Statement::read(&rewrite(&tokens));
@@ -50,7 +50,6 @@ pub fn read(sql: &[u8]) -> (Statement, Option<Vec<Table<'_>>>) {
         && only_reads(&tokens)
         && is_one_block(&tokens)
         && !reads_catalog(&tokens);
-    statement.kind = if is_read { Kind::Read } else { Kind::Exempt };
     (statement, is_read.then(|| tables(&tokens)).flatten())
 }
 
@@ -263,12 +262,13 @@ mod tests {
     #[test]
     fn only_what_surely_writes_nothing_is_a_read() {
         let reads = "select * from t|(select a from t)\
-            |select count(*) from t join (u, v) using (a) where a in (1) -- update, select\
+            |select count(*) from t join u using (a) where a in (1) -- update, select\
             |select `update`, 'into', next, cast(a as decimal(3, 1)) from t use index (i)";
         let risky = "select * from information_schema.processlist|select sleep(1)\
             |select * from `performance_schema`.threads|select (select a from t)\
             |select * from t where not exists (select 1)|select a from t union select 1\
             |select * from t join (select a from u group by a) d using (a)\
+            |select * from t join (u, v) using (a)\
             |select * from (values (1)) d|with x as (select 1) select * from x";
         let others = "|select 1|select @@version|begin|show status|call p()|kill query id 1|do f()\
             |insert into t select * from u|update t set a = 1|replace t select * from u\
@@ -278,13 +278,14 @@ mod tests {
             |select * from t for update|select a into @a from t|select * from t into outfile 'f'\
             |select * from t; select 1|select /*!40001 SQL_NO_CACHE */ * from t\
             |with x as (select 1) delete from t|analyze select * from t|set @a = (select a from t)";
-        for (kind, all) in [(Kind::Read, reads), (Kind::Exempt, risky), (Kind::Exempt, others)] {
+        for (is_read, all) in [(true, reads), (false, risky), (false, others)] {
             for sql in all.split('|') {
-                assert_eq!(parse(sql).kind, kind, "{sql}");
+                assert_eq!(read(sql.as_bytes()).1.is_some(), is_read, "{sql}");
             }
         }
-        let long = parse(&format!("select * from t where a = '{}", "x".repeat(MAX_LENGTH)));
-        assert_eq!((&*long.text, long.kind), ("select * from t where a = ? …", Kind::Exempt));
+        let long = format!("select * from t where a = '{}", "x".repeat(MAX_LENGTH));
+        let (long, tables) = read(long.as_bytes());
+        assert_eq!((&*long.text, tables), ("select * from t where a = ? …", None));
     }
 
     #[test]
