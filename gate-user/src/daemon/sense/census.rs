@@ -208,7 +208,7 @@ mod tests {
     use super::*;
     use crate::admission::TICK;
 
-    /// Taken for the starts of long statements, they would use up the share of those that yield.
+    /// Or long statements would not yield to logins.
     #[test]
     fn backends_that_are_starting_up_count_as_short_work() {
         let table = SharedTable::detached();
