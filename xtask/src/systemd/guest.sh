@@ -92,6 +92,16 @@ expect "and counted" gate '.statements | .refused + .cancelled > 0'
 calm
 expect "why has a history" test -n "$(dbweir why --json | jq '.episodes[]')"
 
+systemd-run --quiet --unit=backup --property=Slice=batch.slice sleep infinity
+printf '[[gate.class]]\nname = "backup"\ncgroups = ["batch.slice/backup.service"]\nelastic = true\n' \
+    >>/etc/dbweir/dbweir.toml
+dbweir reload
+expect "an elastic job in its own slice gets a quota" \
+    grep '^[0-9]' /sys/fs/cgroup/batch.slice/backup.service/cpu.max
+expect "which leaves other services as they were" \
+    not grep -w cpu /sys/fs/cgroup/system.slice/cgroup.subtree_control
+systemctl stop backup
+
 echo "${SECONDS}s: the manual's commands"
 bash -ex /test/manual.sh >/dev/null
 dbweir check /etc/dbweir/dbweir.toml
